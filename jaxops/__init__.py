@@ -1,0 +1,1 @@
+"""Fast fused losses, convolutions, recurrent networks and RMSProp for JAX."""

@@ -1,0 +1,119 @@
+"""Argument checks that more than one family needs."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    """Converts an array, a NumPy array or nested lists, naming the argument on failure."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        if value is None:
+            raise TypeError("None is not an array")
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"{name} must be an array or a rectangular list of numbers, got "
+            f"{type(value).__name__} ({error})"
+        ) from None
+
+
+def as_float_array(name: str, value: Any) -> jax.Array:
+    """As `as_array`, for an argument that must be floating point."""
+    array = as_array(name, value)
+    if isinstance(value, list | tuple) and jnp.issubdtype(array.dtype, jnp.integer):
+        return array.astype(float)
+    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype}; "
+            f"convert it with {name}.astype(jnp.float32)"
+        )
+    return array
+
+
+def as_index_array(name: str, value: Any) -> jax.Array:
+    """As `as_array`, but 64-bit integers that JAX would wrap to 32 bits saturate instead."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        value = np.clip(value, limits.min, limits.max)
+    array = as_array(name, value)
+    return array.astype(int) if isinstance(value, list | tuple) and array.size == 0 else array
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Raises unless `value` is one of `choices`."""
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def as_int(name: str, value: Any, minimum: int | None = None) -> int:
+    """Returns a static integer option."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {_describe(value)}")
+    if minimum is not None and int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def as_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """Returns a static, finite option in `[low, high]`."""
+    if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
+        value = value.item() if value.ndim == 0 else value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {_describe(value)}")
+    if not (math.isfinite(value) and low <= float(value) <= high):
+        raise ValueError(f"{name} must be a finite number in [{low:g}, {high:g}], got {value}")
+    return float(value)
+
+
+def as_bool(name: str, value: Any) -> bool:
+    """Returns a static flag."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {_describe(value)}")
+    return bool(value)
+
+
+def as_precision(value: Any) -> lax.Precision | None:
+    """Resolves `precision=`, or else `jax.default_matmul_precision`, to one `lax.Precision`.
+
+    Backward passes are traced after the caller's context has ended, so it is read here, once.
+    """
+    if value is None:
+        try:
+            value = jax.config.jax_default_matmul_precision
+            return None if value is None else lax.Precision(value)
+        except ValueError:  # the name of a dot algorithm, which lax will read for itself
+            return None
+    try:
+        return lax.Precision(value.lower() if isinstance(value, str) else value)
+    except (ValueError, TypeError):
+        raise ValueError(
+            "precision must be None, 'default', 'high', 'highest' or a jax.lax.Precision; "
+            f"got {value!r}"
+        ) from None
+
+
+def accumulator_dtype(*dtypes: Any) -> np.dtype:
+    """The dtype of sums: float32, or float64 if any input is."""
+    wide = any(np.dtype(dtype) == np.float64 for dtype in dtypes)
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def common_dtype(*dtypes: Any) -> np.dtype:
+    """Promotes float dtypes, whatever `jax.numpy_dtype_promotion` is set to."""
+    distinct = {np.dtype(dtype) for dtype in dtypes}
+    return distinct.pop() if len(distinct) == 1 else accumulator_dtype(*distinct)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, jax.core.Tracer):
+        return "a traced value; under jax.jit, close over it or list it in static_argnames"
+    return repr(value)

@@ -1,0 +1,125 @@
+"""`RnnConfig`: the static description of a recurrent network."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxops._src import checks
+
+GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class RnnConfig:
+    """The architecture of a recurrent network. Frozen, hashable and static under `jax.jit`.
+
+    With `a = x W + bW` and `b = h R + bR` for each gate, the cells are:
+
+        tanh, relu   h' = act(a + b)
+        lstm         i, f, o = sigmoid(a + b);  g = tanh(a + b)
+                     c' = f c + i g;  h' = o tanh(c')
+        gru          r, z = sigmoid(a + b);  n = tanh(a_n + r b_n)
+                     h' = (1 - z) n + z h
+
+    Attributes:
+        cell: `"lstm"`, `"gru"`, `"tanh"` or `"relu"`.
+        input_size: Features per step of `x`.
+        hidden_size: Units per layer and direction.
+        num_layers: Stacked layers.
+        bidirectional: Run both directions; the output holds both, forward first.
+        reverse: Run the one direction from the last step to the first.
+        bias: `"double"` (bW and bR), `"input"`, `"recurrent"` or `"none"`.
+        skip_input: The first layer has no W: `x` is added to every gate.
+        proj_size: LSTM only: `h' = (o tanh(c')) P`, of this size.
+        cell_clip: LSTM only: clip `c'` to `(low, high)`; one number `m` means `(-m, m)`.
+        peephole: LSTM only: i and f also see the old `c`, and o the new one.
+        reset_after: GRU only. False gives `n = tanh(a_n + (r h) R_n + bR_n)`, ONNX's default.
+        dropout: Rate of dropout between layers, applied when `rnn` is given a `dropout_key`.
+
+    Example:
+        >>> jaxops.RnnConfig("lstm", 8, 16, bidirectional=True).output_size
+        32
+    """
+
+    cell: str
+    input_size: int
+    hidden_size: int
+    _: dataclasses.KW_ONLY
+    num_layers: int = 1
+    bidirectional: bool = False
+    reverse: bool = False
+    bias: str = "double"
+    skip_input: bool = False
+    proj_size: int | None = None
+    cell_clip: float | tuple[float, float] | None = None
+    peephole: bool = False
+    reset_after: bool = True
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        checks.check_choice("cell", self.cell, GATES)
+        checks.check_choice("bias", self.bias, ("double", "input", "recurrent", "none"))
+        clean: dict[str, Any] = {"dropout": checks.as_float("dropout", self.dropout, 0, 1)}
+        for name in ("input_size", "hidden_size", "num_layers"):
+            clean[name] = checks.as_int(name, getattr(self, name), 1)
+        for name in ("bidirectional", "reverse", "skip_input", "peephole", "reset_after"):
+            clean[name] = checks.as_bool(name, getattr(self, name))
+        if self.proj_size is not None:
+            clean["proj_size"] = checks.as_int("proj_size", self.proj_size, 1)
+        if self.cell_clip is not None:
+            clean["cell_clip"] = _clip_range(self.cell_clip)
+        for name, value in clean.items():
+            object.__setattr__(self, name, value)
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        for name in ("proj_size", "cell_clip", "peephole"):
+            if getattr(self, name) and self.cell != "lstm":
+                raise ValueError(f"{name} needs cell='lstm', got cell={self.cell!r}; remove it")
+        if not self.reset_after and self.cell != "gru":
+            raise ValueError(f"reset_after needs cell='gru', got cell={self.cell!r}; remove it")
+        if self.bidirectional and self.reverse:
+            raise ValueError("bidirectional=True already runs in reverse too; remove reverse=True")
+        if self.skip_input and self.input_size != self.hidden_size:
+            raise ValueError(
+                "skip_input needs input_size == hidden_size, "
+                f"got {self.input_size} and {self.hidden_size}"
+            )
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        """The names of each layer's directions, in the order of the states and outputs."""
+        if self.bidirectional:
+            return ("forward", "reverse")
+        return ("reverse",) if self.reverse else ("forward",)
+
+    @property
+    def state_size(self) -> int:
+        """The last dimension of `h`."""
+        return self.proj_size or self.hidden_size
+
+    @property
+    def output_size(self) -> int:
+        """The last dimension of `y`."""
+        return len(self.directions) * self.state_size
+
+
+def check_config(config: Any) -> None:
+    """Raises unless `config` is an `RnnConfig`."""
+    if not isinstance(config, RnnConfig):
+        raise TypeError(f"config must be a jaxops.RnnConfig, got {type(config).__name__}")
+
+
+def _clip_range(clip: Any) -> tuple[float, float]:
+    pair = tuple(clip) if isinstance(clip, tuple | list) else None
+    if pair is None:
+        bound = checks.as_float("cell_clip", clip)
+        pair = (-bound, bound)
+    bounds = [checks.as_float("cell_clip", bound) for bound in pair]
+    if len(bounds) != 2 or bounds[0] >= bounds[1]:
+        raise ValueError(
+            f"cell_clip must be a positive number or (low, high) with low < high, got {clip!r}"
+        )
+    return bounds[0], bounds[1]

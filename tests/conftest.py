@@ -1,0 +1,21 @@
+"""Settings for every test: eight CPU devices, strict rank promotion, seeded property tests."""
+
+import os
+
+import hypothesis
+import jax
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("JAXOPS_TEST_EXAMPLES", "20")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
