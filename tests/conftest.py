@@ -8,6 +8,8 @@ import jax
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Most of the suite is compiling small programs, where LLVM's optimiser is the larger cost.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile(

@@ -1,0 +1,88 @@
+"""Loading the C++ library, and calling its kernels."""
+
+import ctypes
+import dataclasses
+import functools
+import importlib.resources
+import os
+import pathlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._src import checks
+
+_FILE = "libjaxops_cpu.so"
+_ISAS = ("baseline", "avx2", "avx512")
+_INTERFACE = 1  # kInterface in cpu/xla/exports.cc
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """The instruction set in use, or else why the library is absent."""
+
+    isa: str | None = None
+    absent: str | None = None
+
+
+@functools.cache
+def load() -> Library:
+    """Loads the library and registers its handler with XLA, once."""
+    cap = os.environ.get("JAXOPS_MAX_ISA", "").lower() or _ISAS[-1]
+    checks.check_choice("JAXOPS_MAX_ISA", cap, _ISAS)
+    # An editable install spreads the package over two folders, which `files` merges.
+    path = importlib.resources.files("jaxops._src") / _FILE
+    if not path.is_file():
+        return Library(
+            absent="the native library was not built; run `pip install .` with a C++17 compiler"
+        )
+    try:
+        handle = ctypes.CDLL(str(path))
+        if handle.jaxops_interface() != _INTERFACE:
+            return Library(absent="the native library is from another jaxops; reinstall jaxops")
+        built = (handle.jaxops_ffi_major(), handle.jaxops_ffi_minor())
+    except (OSError, AttributeError) as error:
+        return Library(absent=f"the native library did not load ({error}); reinstall jaxops")
+    # Registering a handler that is newer than jaxlib breaks all of JAX, with nothing to catch.
+    running = _jaxlib_ffi_version()
+    if running is None or built[0] != running[0] or built[1] > running[1]:
+        return Library(
+            absent=f"the native library needs XLA's FFI {built} and jaxlib has {running}; "
+            "reinstall jaxops"
+        )
+    isa = _ISAS[handle.jaxops_select_isa(_ISAS.index(cap))]
+    jax.ffi.register_ffi_target("jaxops", jax.ffi.pycapsule(handle.jaxops_handler), platform="cpu")
+    return Library(isa=isa)
+
+
+def call(
+    kernel: str,
+    results: Sequence[tuple[int, ...] | None],
+    arguments: Sequence[jax.Array | None],
+    ints: Sequence[int] = (),
+    floats: Sequence[float] = (),
+    vmap_method: str = "sequential",
+) -> list[Any]:
+    """Runs a kernel with float32 results of the given shapes. None marks an absent buffer."""
+    outputs = jax.ffi.ffi_call(
+        "jaxops",
+        [jax.ShapeDtypeStruct((0,) if shape is None else shape, jnp.float32) for shape in results],
+        vmap_method=vmap_method,
+    )(
+        *(jnp.zeros(0, jnp.float32) if each is None else each for each in arguments),
+        kernel=kernel,
+        ints=np.array([*ints, 0], np.int64),  # XLA cannot decode an empty array attribute
+        floats=np.array([*floats, 0], np.float32),
+    )
+    return [None if shape is None else out for shape, out in zip(results, outputs, strict=True)]
+
+
+def _jaxlib_ffi_version() -> tuple[int, ...] | None:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    text = header.read_text(encoding="utf-8") if header.is_file() else ""
+    found = re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", text)
+    return tuple(map(int, found)) if len(found) == 2 else None

@@ -1,0 +1,50 @@
+"""Calls inside `shard_map`, and on meshes with explicit axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def vary_together(args: Any) -> Any:
+    """Inside `shard_map`, makes all arrays vary over the same axes.
+
+    The cast transposes to the `psum` that a replicated weight's gradient needs.
+    """
+
+    def varying(array: jax.Array) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    def cast(array: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying(array), key=str))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(args)))
+    return jax.tree.map(cast, args)
+
+
+def axes_of(array: Any) -> tuple[Any, ...]:
+    """The explicit mesh axes that each dimension is sharded over, or None."""
+    spec = tuple(jax.typeof(array).sharding.spec)
+    return spec + (None,) * (array.ndim - len(spec))
+
+
+def on_automatic_axes(fun: Callable[..., Any], args: tuple[Any, ...], specs: Any) -> Any:
+    """Returns `fun(*args)`, leaving any explicit mesh axes to the compiler meanwhile.
+
+    `specs` is a pytree prefix of the result, with the `PartitionSpec`s that it is then given.
+    """
+    meshes = [jax.typeof(each).sharding.mesh for each in jax.tree.leaves(args)]
+    meshes.append(jax.sharding.get_abstract_mesh())
+    mesh = next((each for each in meshes if each.explicit_axes), None)
+    if mesh is None:
+        return fun(*args)
+    shardings = jax.tree.map(
+        lambda spec: NamedSharding(mesh, spec),
+        specs,
+        is_leaf=lambda node: isinstance(node, PartitionSpec),
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)(*args)

@@ -1,0 +1,81 @@
+"""What the suites share: implementations, random data and comparisons."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxops._src.backend import library
+
+
+def implementations(*names):
+    """Test parameters for these implementations. "native" skips if it was not built."""
+    return [pytest.param(name, marks=native_marks() if name == "native" else ()) for name in names]
+
+
+def native_marks():
+    """JAXOPS_REQUIRE_NATIVE=1 turns the skip into the failure that the test would give."""
+    absent = library.load().absent
+    optional = not os.environ.get("JAXOPS_REQUIRE_NATIVE")
+    return [pytest.mark.native, pytest.mark.skipif(bool(absent) and optional, reason=absent or "")]
+
+
+def normal(rng, *shape, dtype=np.float32, scale=1.0):
+    return np.asarray(scale * rng.standard_normal(shape)).astype(dtype)
+
+
+def random_like(rng, tree):
+    return jax.tree.map(lambda leaf: normal(rng, *leaf.shape, dtype=leaf.dtype), tree)
+
+
+def cast(tree, dtype):
+    """Converts the floating leaves, as NumPy arrays."""
+
+    def convert(leaf):
+        leaf = np.asarray(leaf)
+        return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def assert_close(actual, expected, tolerance=1e-5, floor=1e-30):
+    """Each leaf is within `tolerance` of its largest expected value; NaN and inf match exactly."""
+    paths, wanted = jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)
+    for (path, got), want in zip(paths, wanted, strict=True):
+        got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
+        assert got.shape == want.shape, jax.tree_util.keystr(path)
+        largest = np.abs(want[np.isfinite(want)]).max(initial=floor)
+        np.testing.assert_allclose(
+            got, want, rtol=0, atol=tolerance * largest, err_msg=jax.tree_util.keystr(path)
+        )
+
+
+def outputs_and_gradients(fun, args, cotangents):
+    """`fun(*args)` and its pullback of `cotangents`, in one compiled call."""
+
+    def both(args, cotangents):
+        outputs, pullback = jax.vjp(fun, *args)
+        return outputs, pullback(jax.tree.map(lambda c, o: c.astype(o.dtype), cotangents, outputs))
+
+    return jax.jit(both)(args, cotangents)
+
+
+def assert_gradients(oracle, args, cotangents, gradients, tolerance, rng):
+    """Checks each gradient along a random direction, by differences of a float64 `oracle`."""
+    leaves, tree = jax.tree.flatten(cast(args, np.float64))
+    weights = jax.tree.leaves(cast(cotangents, np.float64))
+
+    def value(index, step):
+        moved = tree.unflatten([*leaves[:index], leaves[index] + step, *leaves[index + 1 :]])
+        outputs = jax.tree.leaves(oracle(*moved))
+        return sum(np.sum(o * w) for o, w in zip(outputs, weights, strict=True))
+
+    for index, gradient in enumerate(jax.tree.leaves(cast(gradients, np.float64))):
+        direction = rng.standard_normal(gradient.shape)
+        expected = (value(index, 1e-6 * direction) - value(index, -1e-6 * direction)) / 2e-6
+        scale = np.sqrt(np.sum(gradient**2))
+        assert np.sum(gradient * direction) == pytest.approx(
+            expected, abs=4 * tolerance * scale + 1e-6
+        ), f"gradient of leaf {index}"
