@@ -1,1 +1,37 @@
 """Fast fused losses, convolutions, recurrent networks and RMSProp for JAX."""
+
+from jaxops._src.conv.cudnn.activation_mode import ActivationMode
+from jaxops._src.conv.cudnn.autotune import pin_conv_algorithms
+from jaxops._src.conv.cudnn.call import ConvCall
+from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
+from jaxops._src.conv.cudnn.hlo import conv_calls
+from jaxops._src.optim.clipping import clip_by_tensor_norm
+from jaxops._src.optim.rmsprop import rmsprop, rmsprop_like
+from jaxops._src.optim.state import RmsPropMomentumState, RmsPropState
+from jaxops._src.rnn.api import rnn
+from jaxops._src.rnn.arguments import RnnState
+from jaxops._src.rnn.config import RnnConfig
+from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
+from jaxops._src.rnn.params import init_rnn
+from jaxops._src.rnn.split import rnn_backward_data, rnn_backward_weights, rnn_forward
+
+__all__ = [
+    "ActivationMode",
+    "ConvCall",
+    "CudnnConvBackendConfig",
+    "RmsPropMomentumState",
+    "RmsPropState",
+    "RnnConfig",
+    "RnnSequenceDescriptors",
+    "RnnState",
+    "clip_by_tensor_norm",
+    "conv_calls",
+    "init_rnn",
+    "pin_conv_algorithms",
+    "rmsprop",
+    "rmsprop_like",
+    "rnn",
+    "rnn_backward_data",
+    "rnn_backward_weights",
+    "rnn_forward",
+]

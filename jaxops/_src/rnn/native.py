@@ -1,0 +1,101 @@
+"""A layer on the C++ kernels (cpu/rnn/)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._src.backend import choice, library
+from jaxops._src.backend.op import Arrays, Target
+from jaxops._src.rnn import cells
+from jaxops._src.rnn.config import GATES
+from jaxops._src.rnn.layer import LayerArgs, LayerSpec, Saved
+from jaxops._src.rnn.params import Weights
+
+_CELLS = ("lstm", "gru", "tanh", "relu")  # Cell in cpu/rnn/layer.h
+_WEIGHTS = ("input_kernel", "recurrent_kernel", "input_bias", "recurrent_bias")
+
+
+def lacks(spec: LayerSpec, args: LayerArgs) -> str | None:
+    """The first option of the call that the kernels do not have."""
+    for option in ("skip_input", "proj_size", "cell_clip", "peephole"):
+        if getattr(spec.config, option):
+            return option
+    return choice.needs_float32(args) if spec.config.reset_after else "reset_after=False"
+
+
+def slower(spec: LayerSpec, args: LayerArgs) -> str | None:
+    """Packing the weights takes about as long as reading them a few times."""
+    steps, rows = spec.steps_and_rows(args.x)
+    return "too few steps to repay packing the weights" if steps * rows < 3 else None
+
+
+def forward(spec: LayerSpec, target: Target, args: LayerArgs, wanted: Any) -> tuple[Arrays, Arrays]:
+    """The outputs, and a `Saved` if gradients are wanted."""
+    config = spec.config
+    saving = [_in_steps(spec, args, width) for width in (cells.KEPT[config.cell], 1)]
+    y, h, c, *saved = _call(
+        "rnn_forward",
+        spec,
+        args,
+        [
+            (*args.x.shape[:2], config.output_size),
+            args.h.shape,
+            None if args.c is None else args.c.shape,
+            *(saving if wanted is not None else [None, None]),
+        ],
+        [args.x, args.h, args.c, *(each.get(name) for each in args.weights for name in _WEIGHTS)],
+    )
+    return (y, h) if c is None else (y, h, c), () if wanted is None else tuple(saved)
+
+
+def backward_data(
+    spec: LayerSpec,
+    target: Target,
+    args: LayerArgs,
+    saved: Saved,
+    cotangents: Arrays,
+) -> tuple[Arrays, Arrays]:
+    """The gradients of `(x, h)` or `(x, h, c)`, and the deltas."""
+    dy, dh, dc = (*cotangents, None)[:3]
+    shape = _in_steps(spec, args, cells.DELTAS[spec.config.cell])
+    dh, dc, deltas = _call(
+        "rnn_backward_steps",
+        spec,
+        args,
+        [dh.shape, None if dc is None else dc.shape, shape],  # type: ignore[union-attr]
+        [dy, dh, dc, *saved, *(each["recurrent_kernel"] for each in args.weights)],
+    )
+    # A call of its own, so that XLA drops it when nothing needs the gradient of x.
+    kernels = [each["input_kernel"] for each in args.weights]
+    (dx,) = _call("rnn_backward_input", spec, args, [args.x.shape], [deltas, *kernels])
+    return (dx, dh) if dc is None else (dx, dh, dc), (deltas,)
+
+
+def backward_weights(
+    spec: LayerSpec, target: Target, args: LayerArgs, saved: Saved, deltas: Arrays
+) -> tuple[Weights, ...]:
+    """Each weight's gradient, summed over the steps that are not padding."""
+    width = GATES[spec.config.cell] * spec.config.hidden_size
+    shapes = [(args.x.shape[2], width), (spec.config.hidden_size, width), (width,), (width,)]
+    results = [*shapes] * len(args.weights)
+    found = _call("rnn_backward_weights", spec, args, results, [args.x, saved.h, *deltas])
+    return tuple(
+        {name: found[4 * index + _WEIGHTS.index(name)] for name in weights}
+        for index, weights in enumerate(args.weights)
+    )
+
+
+def _in_steps(spec: LayerSpec, args: LayerArgs, width: int) -> tuple[int, ...]:
+    steps, rows = spec.steps_and_rows(args.x)
+    return steps, len(args.weights), rows, width * spec.config.hidden_size
+
+
+def _call(
+    kernel: str, spec: LayerSpec, args: LayerArgs, results: Any, arguments: Any
+) -> list[jax.Array]:
+    config = spec.config
+    sizes = (*spec.steps_and_rows(args.x), args.x.shape[2], config.hidden_size, len(args.weights))
+    resets = None if args.resets is None else args.resets.astype(jnp.int32)
+    ints = (_CELLS.index(config.cell), *sizes, config.reverse, spec.time_major)
+    return library.call(kernel, results, [args.lengths, resets, *arguments], ints)

@@ -1,0 +1,148 @@
+"""The time loops of a layer as `lax.scan`s, all directions in one loop, in step order."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._src.backend.op import Arrays, Target
+from jaxops._src.rnn import cells
+from jaxops._src.rnn.config import GATES
+from jaxops._src.rnn.layer import LayerSpec, Saved
+
+
+class Recurrence(NamedTuple):
+    """What every step reads, stacked over directions."""
+
+    kernel: jax.Array  # [D, P, G*H], in the dtype of the products
+    candidate_bias: jax.Array | None  # [D, 1, H]: a GRU's bR_n, which cannot be hoisted
+    projection: jax.Array | None  # [D, H, P]
+    peephole: jax.Array | None  # [3, D, 1, H]
+    live: jax.Array | None  # [T, D, B, 1] bool: false at padded steps
+    fresh: jax.Array | None  # [T, D, B, 1] bool: the state is zeroed before this step
+
+
+def forward(
+    spec: LayerSpec, target: Target, loop: Recurrence, inputs: jax.Array, state: Arrays, save: bool
+) -> tuple[jax.Array, Arrays, Saved | None]:
+    """From `x W + biases`, `[T, D, B, G*H]`: the new h of each step, and the final state.
+
+    The h of a padded step is unspecified. `state` is `(h,)` or `(h, c)`.
+    """
+    config, hidden = spec.config, spec.config.hidden_size
+    gates = GATES[config.cell]
+    peephole = () if loop.peephole is None else tuple(loop.peephole)
+    kernel, candidate_kernel = _split_kernel(spec, loop.kernel)
+
+    def cell(a: jax.Array, h: jax.Array, c: Any = None) -> tuple[Arrays, Arrays]:
+        b = _product(spec, h, kernel)
+        if config.cell == "lstm":
+            h, c, kept = cells.lstm(config, jnp.split(a + b, gates, -1), c, peephole)
+            return (h if loop.projection is None else _product(spec, h, loop.projection), c), kept
+        if config.cell != "gru":
+            h = cells.plain(config, a + b)
+            return (h,), (h,)
+        bias = 0 if loop.candidate_bias is None else loop.candidate_bias
+        terms = [b[..., :hidden], b[..., hidden : 2 * hidden]]
+        if config.reset_after:
+            h, kept = cells.gru(jnp.split(a, gates, -1), [*terms, b[..., 2 * hidden :] + bias], h)
+        else:
+            h, kept = cells.gru(
+                jnp.split(a, gates, -1),
+                terms,
+                h,
+                lambda v: _product(spec, v, candidate_kernel) + bias,
+            )
+        return (h,), kept
+
+    def step(state: Arrays, xs: Any) -> tuple[Arrays, Any]:
+        a, live, fresh = xs
+        new, kept = cell(a, *_zero(fresh, state))
+        new = _keep(live, new, state)
+        return new, (new[0], jnp.concatenate(kept, -1) if save else None)
+
+    final, (hs, kept) = lax.scan(
+        step, state, (inputs, loop.live, loop.fresh), unroll=_unroll(target, inputs)
+    )
+    return hs, final, Saved(kept, states_read(loop, state[0], hs)) if save else None
+
+
+def states_read(loop: Recurrence, first: jax.Array, hs: jax.Array) -> jax.Array:
+    """The h that each step read, from the h that each step left (held over padded steps)."""
+    return _zero(loop.fresh, (jnp.concatenate([first[None], hs])[:-1],))[0]
+
+
+def backward(
+    spec: LayerSpec, target: Target, loop: Recurrence, saved: Saved, dy: jax.Array, dstate: Arrays
+) -> tuple[Arrays, Arrays]:
+    """From the cotangents of each step's h and of the final state: deltas, and the first state's.
+
+    The deltas are `[T, D, B, n * H]` as `cells` orders them and, under a projection, the whole
+    cotangent of each step's h. They are unspecified at padded steps.
+    """
+    config = spec.config
+    peephole = () if loop.peephole is None else tuple(loop.peephole)
+    kernel, candidate_kernel = (each.mT for each in _split_kernel(spec, loop.kernel))
+    projection = None if loop.projection is None else loop.projection.mT
+
+    def cell(kept: Any, h: jax.Array, dh: jax.Array, dc: Any = None) -> tuple[Arrays, Arrays]:
+        if config.cell == "lstm":
+            inner = dh if projection is None else _product(spec, dh, projection)
+            deltas, dc = cells.lstm_backward(config, kept, inner, dc, peephole)
+            joined = jnp.concatenate(deltas, -1)
+            return (_product(spec, joined, kernel), dc), (joined, dh)[: 1 + bool(config.proj_size)]
+        if config.cell != "gru":
+            delta = cells.plain_backward(config, kept[0], dh)
+            return (_product(spec, delta, kernel),), (delta,)
+        if config.reset_after:
+            deltas, direct = cells.gru_backward(kept, h, dh)
+        else:
+            deltas, direct = cells.gru_backward(
+                kept, h, dh, lambda v: _product(spec, v, candidate_kernel)
+            )
+        recurrent = jnp.concatenate([*deltas[:2], *deltas[3:] * config.reset_after], -1)
+        return (direct + _product(spec, recurrent, kernel),), (jnp.concatenate(deltas, -1),)
+
+    def step(dstate: Arrays, xs: Any) -> tuple[Arrays, Arrays]:
+        kept, h, dy, live, fresh = xs
+        kept = jnp.split(kept, cells.KEPT[config.cell], -1)
+        before, deltas = cell(kept, h, dstate[0] + dy, *dstate[1:])
+        return _keep(live, _zero(fresh, before), dstate), deltas
+
+    xs = (saved.gates, saved.h, dy, loop.live, loop.fresh)
+    dstate, deltas = lax.scan(step, dstate, xs, reverse=True, unroll=_unroll(target, dy))
+    return deltas, dstate
+
+
+def _split_kernel(spec: LayerSpec, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The columns that multiply `h`, and those that multiply `r * h`."""
+    cut = kernel.shape[-1] - (0 if spec.config.reset_after else spec.config.hidden_size)
+    return kernel[..., :cut], kernel[..., cut:]
+
+
+def _product(spec: LayerSpec, value: jax.Array, kernel: jax.Array) -> jax.Array:
+    lhs, one = value.astype(kernel.dtype), kernel.shape[0] == 1
+    # A batch dimension of 1 would keep XLA from its plain matrix product.
+    result = jnp.matmul(
+        lhs[0] if one else lhs,
+        kernel[0] if one else kernel,
+        precision=spec.precision,
+        preferred_element_type=value.dtype,
+    )
+    return result[None] if one else result
+
+
+def _zero(mask: jax.Array | None, parts: Arrays) -> Arrays:
+    return parts if mask is None else tuple(jnp.where(mask, 0, part) for part in parts)
+
+
+def _keep(live: jax.Array | None, new: Arrays, old: Arrays) -> Arrays:
+    if live is None:
+        return new
+    return tuple(jnp.where(live, after, before) for after, before in zip(new, old, strict=True))
+
+
+def _unroll(target: Target, steps: jax.Array) -> int:
+    """On a GPU the loop's counter costs a kernel launch, which unrolling shares out."""
+    return 4 if target.platform in ("cuda", "rocm") and isinstance(steps.shape[0], int) else 1

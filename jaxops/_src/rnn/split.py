@@ -1,0 +1,193 @@
+"""cuDNN's three training calls: forward, backward for the data, backward for the weights."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxops._src import checks
+from jaxops._src.backend import dispatch, sharding
+from jaxops._src.rnn import ops, stack
+from jaxops._src.rnn.arguments import (
+    Inputs,
+    RnnState,
+    check_call,
+    check_shape,
+    check_state,
+    describe,
+)
+from jaxops._src.rnn.config import RnnConfig, check_config
+from jaxops._src.rnn.layer import LayerSpec
+from jaxops._src.rnn.params import Params, check_params
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Reserve:
+    """What the three calls pass on. An opaque pytree, not a format to store."""
+
+    records: tuple[stack.Record, ...]
+    spec: LayerSpec = dataclasses.field(metadata={"static": True})
+    implementation: str | None = dataclasses.field(metadata={"static": True})
+
+
+def rnn_forward(
+    config: RnnConfig,
+    params: Params,
+    x: ArrayLike,
+    state: RnnState | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    time_major: bool = False,
+    dropout_key: jax.Array | None = None,
+    precision: jax.lax.Precision | str | None = None,
+    implementation: str | None = None,
+) -> tuple[jax.Array, RnnState, Reserve]:
+    """As `rnn`, and also returns the reserve that `rnn_backward_data` needs.
+
+    The reserve is a pytree, so the three calls can be jitted separately. The later two use the
+    options given here.
+
+    Example:
+        >>> config = jaxops.RnnConfig("gru", 8, 16)
+        >>> params = jaxops.init_rnn(jax.random.key(0), config)
+        >>> y, state, reserve = jaxops.rnn_forward(config, params, jnp.ones((2, 5, 8)))
+        >>> y.shape
+        (2, 5, 16)
+    """
+    given: Any = (params, x, state, lengths, resets, dropout_key)
+    spec, inputs = check_call(config, Inputs(*given), time_major, precision, implementation)
+    y, final, records = stack.run(spec, implementation, True, inputs)
+    return y, final, Reserve(records, spec, implementation)
+
+
+def rnn_backward_data(
+    config: RnnConfig,
+    params: Params,
+    reserve: Reserve,
+    dy: ArrayLike,
+    dstate: RnnState | None = None,
+) -> tuple[jax.Array, RnnState, Reserve]:
+    """Runs the recurrence backwards. It computes no weight gradient.
+
+    Args:
+        config: As given to `rnn_forward`.
+        params: As given to `rnn_forward`.
+        reserve: From `rnn_forward`.
+        dy: The cotangent of `y`.
+        dstate: The cotangent of the final state; zeros by default.
+
+    Returns:
+        The gradients of `x` and of the initial state, and the reserve for
+        `rnn_backward_weights`.
+
+    Example:
+        >>> config = jaxops.RnnConfig("gru", 8, 16)
+        >>> params = jaxops.init_rnn(jax.random.key(0), config)
+        >>> y, _, reserve = jaxops.rnn_forward(config, params, jnp.ones((2, 5, 8)))
+        >>> dx, dstate, reserve = jaxops.rnn_backward_data(config, params, reserve, 2 * y)
+        >>> dx.shape
+        (2, 5, 8)
+    """
+    _check_reserve(config, reserve)
+    descriptors = describe(reserve.spec, reserve.records[0].args.x)
+    dy = checks.as_float_array("dy", dy)
+    check_shape("dy", dy, descriptors.dy_desc.shape, "that of y")
+    dstate = check_state("dstate", dstate, descriptors)
+    dx, dfirst, found = _backward_data(check_params(config, params), reserve, dy, dstate)
+    pairs = zip(reserve.records, found, strict=True)
+    records = tuple(
+        record._replace(cotangents=(dy, *dstate), deltas=deltas)
+        for record, (dy, dstate, deltas) in pairs
+    )
+    return dx, dfirst, dataclasses.replace(reserve, records=records)
+
+
+def rnn_backward_weights(config: RnnConfig, reserve: Reserve) -> Params:
+    """Returns the gradient of `params`, as matrix products that rerun no recurrence.
+
+    Args:
+        config: As given to `rnn_forward`.
+        reserve: From `rnn_backward_data`.
+
+    Example:
+        >>> config = jaxops.RnnConfig("gru", 8, 16)
+        >>> params = jaxops.init_rnn(jax.random.key(0), config)
+        >>> y, _, reserve = jaxops.rnn_forward(config, params, jnp.ones((2, 5, 8)))
+        >>> _, _, reserve = jaxops.rnn_backward_data(config, params, reserve, 2 * y)
+        >>> jaxops.rnn_backward_weights(config, reserve)["layer_0"]["forward"]["input_kernel"].shape
+        (8, 48)
+    """
+    _check_reserve(config, reserve)
+    if not reserve.records[0].cotangents:
+        raise ValueError(
+            "reserve is straight from rnn_forward; pass the one that rnn_backward_data returns"
+        )
+    return _backward_weights(reserve)
+
+
+def _check_reserve(config: RnnConfig, reserve: Any) -> None:
+    check_config(config)
+    if not isinstance(reserve, Reserve):
+        raise TypeError(
+            f"reserve must be the last result of rnn_forward, got {type(reserve).__name__}"
+        )
+    if reserve.spec.config != config:
+        raise ValueError(f"config is {config}, but reserve was made with {reserve.spec.config}")
+
+
+@jax.jit
+def _backward_data(params: Params, reserve: Reserve, dy: jax.Array, dstate: Any) -> Any:
+    spec, count = reserve.spec, len(reserve.spec.config.directions)
+
+    def layers(params: Params, records: Any, dy: jax.Array, given: Any) -> Any:
+        x = records[0].args.x
+        dy, dstate = dy.astype(x.dtype), stack.widened_state(spec, x, given)
+        dfirsts: list[Any] = []
+        found: list[Any] = []
+        for layer, record in reversed(list(enumerate(records))):
+            dlast = tuple(
+                part[layer * count : (layer + 1) * count] for part in jax.tree.leaves(dstate)
+            )
+            args = record.args._replace(weights=stack.layer_weights(spec, params, layer))
+            (dx, *dfirst), deltas = dispatch.apply_saving(
+                ops.BACKWARD_DATA,
+                spec,
+                ops.BackwardArgs(args, (dy, *dlast), record.saved),
+                reserve.implementation,
+            )
+            dfirsts.insert(0, dfirst)
+            found.insert(0, (dy, dlast, deltas))
+            dy = stack.drop(spec, record.kept, dx)
+        return dy, stack.joined_state(dfirsts, x.dtype, given), found
+
+    rows = sharding.axes_of(reserve.records[0].args.x)[spec.batch_axis]
+    sequence, state = stack.result_specs(spec, rows)
+    per_layer = [(sequence, state, PartitionSpec(None, None, rows))] * len(reserve.records)
+    arguments = (params, reserve.records, dy, dstate)
+    return sharding.on_automatic_axes(layers, arguments, (sequence, state, per_layer))
+
+
+@jax.jit
+def _backward_weights(reserve: Reserve) -> Params:
+    spec = reserve.spec
+
+    def per_layer(fun: Any, records: Any) -> Params:
+        return {
+            f"layer_{layer}": dict(zip(spec.config.directions, fun(record), strict=True))
+            for layer, record in enumerate(records)
+        }
+
+    def gradients(record: stack.Record) -> Any:
+        args = ops.BackwardArgs(record.args, record.cotangents, record.saved, record.deltas)
+        flat = dispatch.apply(ops.BACKWARD_WEIGHTS, spec, args, reserve.implementation)
+        return jax.tree.structure(record.args.weights).unflatten(flat)
+
+    params = per_layer(lambda record: record.args.weights, reserve.records)
+    specs = jax.tree.map(lambda each: PartitionSpec(*sharding.axes_of(each)), params)
+    layers = functools.partial(per_layer, gradients)
+    return sharding.on_automatic_axes(layers, (reserve.records,), specs)
