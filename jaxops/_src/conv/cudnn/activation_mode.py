@@ -15,7 +15,7 @@ class ActivationMode(enum.IntEnum):
         RELU6: `clip(x, 0, 6)`.
         RELU_X: `clip(x, 0, X)`, where X is the `activation_bound` given to `conv`.
         TANH: `tanh(x)`.
-        BAND_PASS: `clip(x, -X, X)`. Unconfirmed: XLA names this mode but never runs it.
+        BAND_PASS: `clip(x, -X, X)`. Unconfirmed: XLA only describes it in a comment.
         ELU: `x if x > 0 else expm1(x)`.
         LEAKY_RELU: `x if x > 0 else leakyrelu_alpha * x`.
         GELU_EXACT: GELU in its erf form; `jax.nn.gelu` defaults to the tanh form.

@@ -2,15 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 
 from jaxops._src import checks
+from jaxops._src.conv.cudnn import json_fields, json_search, wire
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode, as_activation_mode
-
-_INT64 = range(-(2**63), 2**63)
-_UINT64 = range(2**64)
+from jaxops._src.conv.cudnn.schema import INT64, PROTO_DEFAULTS, UINT64
 
 
 @jax.tree_util.register_static
@@ -57,9 +56,13 @@ class CudnnConvBackendConfig:
     serialized_graph: str | None = None
     unknown_fields: bytes = b""
 
+    # An empty `algorithm` message means the same as none, but is two bytes. `from_bytes` sets
+    # this on its result, so that those are written back; it is no part of the value.
+    _keep_algorithm: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         clean: dict[str, Any] = {
-            "algorithm": _as_int_in("algorithm", self.algorithm, _INT64),
+            "algorithm": _as_int_in("algorithm", self.algorithm, INT64),
             "activation_mode": as_activation_mode("activation_mode", self.activation_mode),
             "tuning_knobs": _as_knobs(self.tuning_knobs),
         }
@@ -68,16 +71,153 @@ class CudnnConvBackendConfig:
         for name in ("tensor_ops_enabled", "is_cudnn_frontend"):
             clean[name] = checks.as_bool(name, getattr(self, name))
         if self.workspace_size is not None:
-            clean["workspace_size"] = _as_int_in("workspace_size", self.workspace_size, _UINT64)
+            clean["workspace_size"] = _as_int_in("workspace_size", self.workspace_size, UINT64)
         if self.reordered_int8_nchw_vect is not None:
             name = "reordered_int8_nchw_vect"
             clean[name] = checks.as_bool(name, self.reordered_int8_nchw_vect)
-        if not isinstance(self.serialized_graph, str | None):
-            raise TypeError(
-                f"serialized_graph must be a str or None, got {self.serialized_graph!r:.80}"
-            )
+        _check_graph(self.serialized_graph)
+        _check_unknown_fields(self.unknown_fields)
         for name, value in clean.items():
             object.__setattr__(self, name, value)
+
+    def to_bytes(self, *, schema: str = "current", length_delimited: bool = False) -> bytes:
+        """Encodes the config in protobuf's wire format, with the knobs in ascending order.
+
+        Args:
+            schema: `"current"`, or `"legacy"` for the old message of five fields, which leaves
+                out the knobs, the workspace and `is_cudnn_frontend`.
+            length_delimited: Put the message's length before it, as a varint.
+
+        Raises:
+            ValueError: The legacy schema would lose a field that changes the result.
+
+        Example:
+            >>> jaxops.CudnnConvBackendConfig(algorithm=3).to_bytes(schema="legacy").hex(" ")
+            '08 03 10 01 21 00 00 00 00 00 00 f0 3f'
+        """
+        legacy = self._is_legacy(schema)
+        data = wire.encode(vars(self), legacy=legacy, keep_algorithm=self._keep_algorithm)
+        delimited = checks.as_bool("length_delimited", length_delimited)
+        return wire.with_length(data) if delimited else data
+
+    @classmethod
+    def from_bytes(cls, data: bytes, *, length_delimited: bool = False) -> Self:
+        """Decodes one message of either schema. Absent fields are zero, the scales too.
+
+        Raises:
+            ValueError: `data` is cut off or malformed. The message says at which byte.
+
+        Example:
+            >>> config = jaxops.CudnnConvBackendConfig.from_bytes(bytes([0x08, 3]))
+            >>> config.algorithm, config.conv_result_scale
+            (3, 0.0)
+        """
+        return cls._decode(b"", data, length_delimited)
+
+    def merge(self, data: bytes, *, length_delimited: bool = False) -> Self:
+        """Returns a copy in which the fields that `data` holds, and its knobs, replace these.
+
+        Example:
+            >>> config = jaxops.CudnnConvBackendConfig(conv_result_scale=2).merge(bytes([0x08, 3]))
+            >>> config.algorithm, config.conv_result_scale
+            (3, 2.0)
+        """
+        return self._decode(self.to_bytes(), data, length_delimited)
+
+    def clear(self) -> Self:
+        """Returns the proto's defaults, which unlike the constructor's are all zero.
+
+        Example:
+            >>> jaxops.CudnnConvBackendConfig().clear().to_bytes()
+            b''
+        """
+        return type(self)(**PROTO_DEFAULTS)
+
+    def encoded_len(self, *, schema: str = "current") -> int:
+        """Returns the length of `to_bytes(schema=schema)`.
+
+        Example:
+            >>> jaxops.CudnnConvBackendConfig().encoded_len()
+            13
+        """
+        return len(self.to_bytes(schema=schema))
+
+    def to_json(self, *, schema: str = "current") -> str:
+        """Returns the JSON that follows `backend_config=` in today's HLO, or in legacy HLO.
+
+        Raises:
+            ValueError: It would lose `unknown_fields`, or a field that changes the result.
+
+        Example:
+            >>> jaxops.CudnnConvBackendConfig().to_json()[:55]
+            '{"cudnn_conv_backend_config":{"activation_mode":"kNone"'
+        """
+        legacy = self._is_legacy(schema)
+        return json_fields.write(vars(self), legacy=legacy, keep_algorithm=self._keep_algorithm)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        """Reads any of XLA's spellings: escaped or not, wrapped, or with log text round it.
+
+        Absent fields are zero, the scales too.
+
+        Raises:
+            ValueError: `text` is cut off or malformed, has an unknown key, or holds no config or
+                several different ones. The message has the line and column.
+
+        Example:
+            >>> text = 'backend_config={"cudnn_conv_backend_config":{conv_result_scale:2}} failed'
+            >>> jaxops.CudnnConvBackendConfig.from_json(text).conv_result_scale
+            2.0
+        """
+        return cls(**json_search.find_config(text))
+
+    @classmethod
+    def _decode(cls, base: bytes, data: bytes, length_delimited: bool) -> Self:
+        delimited = checks.as_bool("length_delimited", length_delimited)
+        fields, has_algorithm = wire.decode(data, length_delimited=delimited, base=base)
+        config = cls(**fields)
+        if has_algorithm:
+            object.__setattr__(config, "_keep_algorithm", True)
+        return config
+
+    def _is_legacy(self, schema: str) -> bool:
+        checks.check_choice("schema", schema, ("current", "legacy"))
+        if schema == "current":
+            return False
+        needed = ["reordered_int8_nchw_vect", "serialized_graph"]
+        if self.activation_mode == ActivationMode.LEAKY_RELU:
+            needed.append("leakyrelu_alpha")
+        for name in needed:
+            if getattr(self, name):
+                raise ValueError(
+                    f"schema='legacy' has no {name}, and losing {getattr(self, name)!r:.80} "
+                    "would change the result; use schema='current'"
+                )
+        return True
+
+
+def _check_graph(value: Any) -> None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"serialized_graph must be a str or None, got {value!r:.80}")
+    try:
+        (value or "").encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"serialized_graph must be valid Unicode: {error}") from None
+
+
+def _check_unknown_fields(value: Any) -> None:
+    if not isinstance(value, bytes):
+        raise TypeError(f"unknown_fields must be bytes, got {type(value).__name__}")
+    try:
+        valid = not value or wire.decode(value)[0]["unknown_fields"] == value
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError(
+            "unknown_fields must hold only encoded fields that jaxops does not know, as "
+            f"from_bytes leaves them; got {value!r:.80}. To read a message, use from_bytes"
+        )
 
 
 def _as_int_in(name: str, value: Any, bounds: range) -> int:
@@ -97,8 +237,8 @@ def _as_knobs(value: Any) -> tuple[tuple[int, int], ...]:
         ) from None
     knobs: dict[int, int] = {}
     for knob, setting in pairs:
-        knob = _as_int_in("a knob in tuning_knobs", knob, _INT64)
+        knob = _as_int_in("a knob in tuning_knobs", knob, INT64)
         if knob in knobs:
             raise ValueError(f"tuning_knobs sets knob {knob} twice; keep one value")
-        knobs[knob] = _as_int_in(f"knob {knob} of tuning_knobs", setting, _INT64)
+        knobs[knob] = _as_int_in(f"knob {knob} of tuning_knobs", setting, INT64)
     return tuple(sorted(knobs.items()))

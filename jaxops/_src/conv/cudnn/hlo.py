@@ -1,0 +1,83 @@
+"""`conv_calls`: the cuDNN convolutions in HLO text."""
+
+import itertools
+import re
+
+from jaxops._src.conv.cudnn import hlo_attributes, hlo_shapes
+from jaxops._src.conv.cudnn.call import ConvCall
+from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
+from jaxops._src.conv.cudnn.pasted import Cursor, PastedText
+
+_OPCODE = re.compile(r"custom-call\(")
+# Loose about the quote, so that one spelled strangely is an error and not a missed call.
+# __cudnn$convReorderFilter only shuffles a kernel.
+_CONV_TARGET = re.compile(r"custom_call_target\s*+=[^_]{0,24}__cudnn\$conv(?!Reorder)")
+_ANY_TARGET = re.compile(r'custom_call_target\s*+=\s*+\\*+"[^"]*+"')
+_WINDOW_FIRST = re.compile(r"[^=]*+(?<=window)=")
+
+
+def conv_calls(hlo_text: str) -> list[ConvCall]:
+    """Lists the cuDNN convolutions in a compiled GPU program, a dump, a log or an error message.
+
+    The text may be wrapped, escaped or coloured, and have anything round the instructions. A
+    call that an error message repeats is listed each time. The time taken is linear in the text.
+
+    Args:
+        hlo_text: Such as `jax.jit(f).lower(*args).compile().as_text()` or `str(error)`. Only
+            text compiled for a GPU has such calls; any other gives an empty list.
+
+    Returns:
+        The calls, in the order of the text.
+
+    Raises:
+        ValueError: A convolution is cut off or malformed, or nests brackets more than 32 deep.
+            The message has the line and column.
+
+    Example:
+        >>> (call,) = jaxops.conv_calls('''
+        ...   Failed to determine best cudnn convolution algorithm for:
+        ...   %conv = (f16[1,8,8,4]{3,2,1,0}, u8[0]{0}) custom-call(%x, %w, %b), window={size=1x1},
+        ...   dim_labels=b01f_o01i->b01f, custom_call_target="__cudnn$convBiasActivationForward",
+        ...   backend_config={"cudnn_conv_backend_config":{"activation_mode":"kRelu"}}''')
+        >>> call.target, call.config.activation_mode.name
+        ('__cudnn$convBiasActivationForward', 'RELU')
+    """
+    return read_calls(PastedText("hlo_text", hlo_text))
+
+
+def read_calls(source: PastedText) -> list[ConvCall]:
+    """Reads each custom call only as far as the next, so no text is read for two of them."""
+    text = source.text
+    starts = [match.start() for match in _OPCODE.finditer(text)] + [len(text)]
+    _refuse_stray_target(source, 0, starts[0])
+    definitions = hlo_shapes.Definitions(source)
+    configs: hlo_attributes.ConfigCache = {}
+    calls = []
+    for start, end in itertools.pairwise(starts):
+        if not _CONV_TARGET.search(text, start, end):
+            if _WINDOW_FIRST.match(text, start, end) and not _ANY_TARGET.search(text, start, end):
+                problem = "this convolution is cut off before the end of its custom_call_target"
+                raise source.error(start, f"{problem}; paste the whole instruction")
+            continue
+        cursor = Cursor(source, start + len("custom-call("), end)
+        name, result = hlo_shapes.result_before(source, start)
+        operands = hlo_shapes.read_operands(cursor, definitions)
+        attributes = hlo_attributes.read_attributes(cursor, configs)
+        if "target" not in attributes:
+            raise cursor.expected("', custom_call_target=' or another attribute")
+        _refuse_stray_target(source, cursor.position, end)
+        if "config" not in attributes:
+            attributes["config"] = CudnnConvBackendConfig().clear()
+        calls.append(
+            ConvCall(name=name, operand_shapes=operands, result_shape=result, **attributes)
+        )
+    return calls
+
+
+def _refuse_stray_target(source: PastedText, start: int, end: int) -> None:
+    if match := _CONV_TARGET.search(source.text, start, end):
+        raise source.error(
+            match.start(),
+            "this convolution's custom-call(...) is missing; paste the whole instruction, or "
+            "read only its config with CudnnConvBackendConfig.from_json",
+        )
