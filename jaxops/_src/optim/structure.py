@@ -1,0 +1,80 @@
+"""The structure of a pytree as JSON, and back, without pickle.
+
+A description is an entry name (a leaf), None, or `{"type", "keys", "children"}`. The keys alone
+are enough to rebuild a usable tree. The type and `"data"`, the node's static data as a Python
+literal, restore the very class where they can; they belong to other libraries, which may change.
+"""
+
+import ast
+import collections
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import tree_util
+
+from jaxops._src.optim.paths import PyTree, key_name
+
+
+def describe(tree: PyTree, describe_leaf: Callable[[Any], str]) -> Any:
+    """The description of `tree`, with `describe_leaf(leaf)` for each leaf, in JAX's order."""
+    if tree is None:
+        return None
+    if tree_util.all_leaves([tree]):
+        return describe_leaf(tree)
+    keys, children, (cls, data) = _one_level(tree)
+    return {
+        "type": f"{cls.__module__}:{cls.__qualname__}",
+        "data": _literal(list(data) if cls is dict else data),
+        "keys": keys,
+        "children": [describe(child, describe_leaf) for child in children],
+    }
+
+
+def rebuild(description: Any, read_leaf: Callable[[str], Any]) -> PyTree:
+    """The tree that `describe` was given. A node that cannot be rebuilt is an `OrderedDict`."""
+    if description is None:
+        return None
+    if isinstance(description, str):
+        return read_leaf(description)
+    children = [rebuild(child, read_leaf) for child in description["children"]]
+    if description["data"] is not None:
+        with contextlib.suppress(Exception):  # another library's unflatten may raise anything
+            node = _node(description["type"], ast.literal_eval(description["data"]), children)
+            if _one_level(node)[0] == description["keys"]:
+                return node
+    return collections.OrderedDict(zip(description["keys"], children, strict=True))
+
+
+def _node(type_name: str, data: Any, children: list[Any]) -> PyTree:
+    # Only a pytree class that the program has itself imported: a record never causes an import.
+    module, name = type_name.split(":")
+    cls: Any = functools.reduce(
+        lambda owner, part: vars(owner)[part], name.split("."), sys.modules[module]
+    )
+    if cls is dict:
+        return dict(zip(data, children, strict=True))
+    if cls in (list, tuple):
+        return cls(children)
+    leaves = [jax.tree.structure(0)] * len(children)
+    treedef = tree_util.PyTreeDef.from_node_data_and_children(
+        tree_util.default_registry, (cls, data), leaves
+    )
+    return treedef.unflatten(children)
+
+
+def _one_level(node: PyTree) -> tuple[list[str], list[Any], Any]:
+    treedef: Any
+    pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return [key_name(path[0]) for path, _ in pairs], [x for _, x in pairs], treedef.node_data()
+
+
+def _literal(data: Any) -> str | None:
+    """`repr(data)` if that reads back as `data`, which a function or an object does not."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        if ast.literal_eval(repr(data)) == data:
+            return repr(data)
+    return None
