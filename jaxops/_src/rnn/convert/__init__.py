@@ -1,0 +1,1 @@
+"""Recurrent weights from and to other frameworks, none of which is imported."""

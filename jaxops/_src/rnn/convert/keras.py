@@ -1,0 +1,187 @@
+"""Keras 3's recurrent layers."""
+
+import warnings
+from typing import Any
+
+from jaxops._src import checks
+from jaxops._src.rnn.config import RnnConfig
+from jaxops._src.rnn.convert import arrays, cells, keras_weights
+from jaxops._src.rnn.params import Params
+
+_LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")
+_CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
+_TRAINING_OPTIONS = (
+    "dropout",
+    "recurrent_dropout",
+    "activity_regularizer",
+    *(
+        f"{weight}_{rule}"
+        for weight in ("kernel", "recurrent", "bias")
+        for rule in ("regularizer", "constraint")
+    ),
+)
+
+
+def rnn_from_keras(
+    layers: Any,
+    *,
+    activation: str | None = None,
+    reset_after: bool | None = None,
+    go_backwards: bool | None = None,
+    bidirectional: bool | None = None,
+) -> tuple[RnnConfig, Params]:
+    """Converts Keras 3 recurrent layers, or their weights.
+
+    Layers carry their own options. One that changes the outputs is reproduced or raises. One that
+    is left to the caller warns: dropout, regularisers, constraints, `stateful`, and the reversed
+    order of the sequence that `go_backwards` returns.
+
+    Args:
+        layers: A built `LSTM`, `GRU`, `SimpleRNN`, `RNN`, `Bidirectional` or cell; or a list or
+            `Sequential` of them, first layer first. Or else the result of `get_weights()`
+            (`[I, G*H]`, `[H, G*H]` and any bias, for each layer and direction), or a list of such
+            results. The other arguments are only for these: they say what weights cannot.
+        activation: `"tanh"` (the default), or `"relu"` for a `SimpleRNN`.
+        reset_after: Of a GRU without biases. The default is Keras's, True.
+        go_backwards: Whether the network runs from the last step to the first.
+        bidirectional: Whether the layers are `Bidirectional`, where the shapes do not tell.
+
+    Returns:
+        The config, and a copy of the weights in their own dtypes.
+
+    Raises:
+        ValueError: An option cannot be reproduced, or the layers do not make one network.
+
+    Example:
+        >>> weights = [np.ones(shape, np.float32) for shape in [(8, 48), (16, 48), (2, 48)]]
+        >>> config, params = jaxops.interop.rnn_from_keras(weights)
+        >>> config.cell, config.hidden_size, config.reset_after
+        ('gru', 16, True)
+    """
+    flags = {
+        "reset_after": reset_after,
+        "go_backwards": go_backwards,
+        "bidirectional": bidirectional,
+    }
+    options: dict[str, Any] = {
+        name: checks.as_bool(name, flag) for name, flag in flags.items() if flag is not None
+    }
+    if activation is not None:
+        options["activation"] = activation
+    is_list = isinstance(layers, list | tuple)
+    if is_list and not any(hasattr(item, "get_weights") for item in layers):
+        return cells.assemble(keras_weights.to_layers(layers, **options))
+    if options:
+        raise ValueError(f"{list(options)} describe weight lists; layers has its own, so omit them")
+
+    notes: list[str] = []
+    result = cells.assemble(_stack(_flatten(layers), notes))
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return result
+
+
+def _class_of(layer: Any) -> str | None:
+    return cells.stock_class(layer, "keras", "call")
+
+
+def _flatten(layers: Any) -> list[Any]:
+    if _class_of(layers) == "Sequential":
+        layers = layers.layers
+    if isinstance(layers, list | tuple):
+        return [each for layer in layers for each in _flatten(layer)]
+    if _class_of(layers) == "InputLayer":
+        return []
+    if _class_of(layers) not in (*_LAYERS, *_CELLS, "StackedRNNCells", "Bidirectional"):
+        raise TypeError(
+            f"layers must be Keras's own {', '.join(_LAYERS)} or Bidirectional layers, their cells "
+            f"or their get_weights(), got {type(layers).__name__}; list only the recurrent layers"
+        )
+    return [layers]
+
+
+def _stack(layers: list[Any], notes: list[str]) -> list[cells.Layer]:
+    found: list[cells.Layer] = []
+    # go_backwards leaves its output last step first, so the next layer runs backwards as well.
+    flipped = False
+    for layer in layers:
+        whole = getattr(layer, "return_sequences", True)
+        if not whole and layer is not layers[-1]:
+            raise ValueError(f"{layer.name!r} feeds another layer, so needs return_sequences=True")
+        if getattr(layer, "stateful", False):
+            notes.append(f"{layer.name!r} is stateful: pass jaxops.rnn the state it last returned")
+        if _class_of(layer) == "Bidirectional":
+            found.append(_both_directions(layer, notes))
+            continue
+        flipped ^= getattr(layer, "go_backwards", False)
+        found += [{"reverse" if flipped else "forward": cell} for cell in _cells(layer, notes)]
+    if flipped and whole:
+        notes.append(
+            "with go_backwards, Keras returns the last step first, but jaxops.rnn keeps the order "
+            "of x: Keras's output is y[:, ::-1]"
+        )
+    return found
+
+
+def _both_directions(layer: Any, notes: list[str]) -> cells.Layer:
+    if layer.merge_mode != "concat":
+        raise ValueError(
+            f"{layer.name!r} has merge_mode={layer.merge_mode!r}, but jaxops concatenates; convert "
+            "its get_weights() with bidirectional=True, and merge the two halves of y yourself"
+        )
+    forward, reverse = (_cells(each, notes) for each in (layer.forward_layer, layer.backward_layer))
+    if layer.forward_layer.go_backwards or len(forward) != 1 or len(reverse) != 1:
+        raise ValueError(
+            f"{layer.name!r} must wrap a single cell with go_backwards=False; convert its "
+            "forward_layer and backward_layer separately"
+        )
+    return {"forward": forward[0], "reverse": reverse[0]}
+
+
+def _cells(layer: Any, notes: list[str], owner: Any = None) -> list[cells.Cell]:
+    owner = layer if owner is None else owner
+    name = repr(owner.name)
+    if unkept := [option for option in _TRAINING_OPTIONS if getattr(layer, option, None)]:
+        note = f"{name} trains with {', '.join(unkept)}, which the config does not carry"
+        notes += [] if note in notes else [note]
+    if _class_of(layer) in _CELLS:
+        return [_cell(name, layer)]
+    if _class_of(layer) == "StackedRNNCells":
+        inner = list(layer.cells)
+    elif _class_of(layer) in _LAYERS:
+        inner = [layer.cell]
+    else:
+        raise TypeError(f"{name} runs a {type(layer).__name__}, but jaxops has only {_CELLS}")
+    _check_no_other_weights(name, layer, [weight for cell in inner for weight in cell.weights])
+    return [each for cell in inner for each in _cells(cell, notes, owner)]
+
+
+def _cell(name: str, cell: Any) -> cells.Cell:
+    if not cell.built:
+        raise ValueError(f"{name} has no weights yet; call it on an input, or build it, first")
+    simple = _class_of(cell) == "SimpleRNNCell"
+    activation = _activation(name, cell, "activation", ("tanh", "relu") if simple else ("tanh",))
+    if not simple:
+        _activation(name, cell, "recurrent_activation", ("sigmoid",))
+    weights = [cell.kernel, cell.recurrent_kernel, *([cell.bias] if cell.use_bias else [])]
+    _check_no_other_weights(name, cell, weights)
+    found = [arrays.read(f"the {weight.name} of {name}", weight) for weight in weights]
+    return keras_weights.to_cell(name, found, activation, getattr(cell, "reset_after", None))
+
+
+def _activation(name: str, cell: Any, option: str, choices: tuple[str, ...]) -> str:
+    function = getattr(cell, option)
+    called = getattr(function, "__name__", repr(function))
+    # A function of the user's may have the name without the meaning.
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    if called not in choices or package not in ("keras", "jax"):
+        raise ValueError(
+            f"{name} has {option}={called!r}, which cannot be reproduced: jaxops has only Keras's "
+            f"own {' or '.join(choices)} there"
+        )
+    return called
+
+
+def _check_no_other_weights(name: str, layer: Any, known: list[Any]) -> None:
+    if extra := [weight.name for weight in layer.weights if not any(weight is k for k in known)]:
+        raise ValueError(f"{name} has the weights {extra}, for which jaxops has no place")
