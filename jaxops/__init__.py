@@ -1,5 +1,6 @@
 """Fast fused losses, convolutions, recurrent networks and RMSProp for JAX."""
 
+from jaxops import interop
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode
 from jaxops._src.conv.cudnn.autotune import pin_conv_algorithms
 from jaxops._src.conv.cudnn.call import ConvCall
@@ -27,6 +28,7 @@ __all__ = [
     "clip_by_tensor_norm",
     "conv_calls",
     "init_rnn",
+    "interop",
     "pin_conv_algorithms",
     "rmsprop",
     "rmsprop_like",
