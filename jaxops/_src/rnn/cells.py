@@ -96,4 +96,7 @@ def plain_backward(config: RnnConfig, h: jax.Array, dh: jax.Array) -> jax.Array:
 
 
 def _clip(config: RnnConfig, c: jax.Array) -> jax.Array:
-    return jnp.clip(c, *config.cell_clip) if isinstance(config.cell_clip, tuple) else c
+    if not isinstance(config.cell_clip, tuple):
+        return c
+    low, high = config.cell_clip
+    return jnp.where(c < low, low, jnp.where(c > high, high, c))  # Triton's min and max drop NaN

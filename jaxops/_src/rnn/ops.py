@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._src.backend.op import Arrays, Implementation, Op, Target, no_objection
-from jaxops._src.rnn import hoisted, native, reference, scan
+from jaxops._src.rnn import hoisted, native, pallas, reference, scan
 from jaxops._src.rnn.layer import LayerArgs, LayerSpec, Saved
 
 
@@ -45,6 +45,7 @@ _PASSES = (
         native.lacks,
         native.slower,
     ),
+    _around("pallas", pallas, pallas.lacks, pallas.slower),
     _around("xla", scan),
 )
 
@@ -56,7 +57,7 @@ def _whole(passes: _Passes) -> Implementation:
         y = jnp.zeros((*args.x.shape[:2], spec.config.output_size), args.x.dtype)
         filled = tuple(
             jnp.zeros_like(like) if each is None else each
-            for each, like in zip(cotangents, (y, args.h, args.c), strict=False)
+            for each, like in zip(cotangents, jax.tree.leaves((y, args.h, args.c)), strict=True)
         )
         saved = Saved(*saved)
         (dx, dh, *dc), deltas = passes.backward_data(spec, target, args, saved, filled)

@@ -1,0 +1,46 @@
+"""The time loops of an LSTM or GRU layer as Pallas kernels: one launch for all steps.
+
+Pallas is slow to import and changes often, so nothing imports it until a kernel is lowered.
+"""
+
+from typing import Any
+
+from jaxops._src.rnn.layer import LayerArgs, LayerSpec
+
+# The widest layer whose weights fit a TPU's VMEM, and whose state fits a GPU's registers.
+MAX_HIDDEN_SIZE = 512
+
+
+def lacks(spec: LayerSpec, args: LayerArgs) -> str | None:
+    """The first option of the call that the kernels do not have."""
+    config = spec.config
+    if config.cell not in ("lstm", "gru"):
+        return f"cell={config.cell!r} (it has 'lstm' and 'gru')"
+    if config.proj_size:
+        return "proj_size"
+    if not config.reset_after:
+        return "reset_after=False"
+    if config.hidden_size > MAX_HIDDEN_SIZE:
+        return f"room on the chip for hidden_size={config.hidden_size} (at most {MAX_HIDDEN_SIZE})"
+    if args.x.dtype not in ("float32", "bfloat16", "float16"):
+        return f"{args.x.dtype} (it has float32, bfloat16 and float16)"
+    return None
+
+
+def slower(spec: LayerSpec, args: LayerArgs) -> str | None:
+    """A shape may become the default only once it has been measured to be faster."""
+    return "not yet timed on real hardware"
+
+
+def forward(*args: Any) -> Any:
+    """As `scan.forward`."""
+    from jaxops._src.rnn.pallas import loops
+
+    return loops.forward(*args)
+
+
+def backward(*args: Any) -> Any:
+    """As `scan.backward`."""
+    from jaxops._src.rnn.pallas import loops
+
+    return loops.backward(*args)

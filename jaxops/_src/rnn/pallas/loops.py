@@ -1,0 +1,155 @@
+"""The two functions of `scan`, by padding their arrays to a chip's plan and launching a kernel."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from jaxops._src.backend.op import Arrays, Target
+from jaxops._src.rnn import cells, scan
+from jaxops._src.rnn.layer import LayerSpec, Saved
+from jaxops._src.rnn.pallas import kernels
+from jaxops._src.rnn.pallas.plan import Plan, round_up
+from jaxops._src.rnn.scan import Recurrence
+
+
+def forward(
+    spec: LayerSpec, target: Target, loop: Recurrence, inputs: jax.Array, state: Arrays, save: bool
+) -> tuple[jax.Array, Arrays, Saved | None]:
+    """As `scan.forward`."""
+    if inputs.size == 0:  # a grid cannot be empty, and there is nothing to compute
+        return scan.forward(spec, target, loop, inputs, state, save)
+    results = {"h": 1, "kept": cells.KEPT[spec.config.cell]} if save else {"h": 1}
+    found, final = _launch(kernels.forward, spec, target, loop, {"inputs": inputs}, state, results)
+    hs = found["h"]
+    return hs, final, Saved(found["kept"], scan.states_read(loop, state[0], hs)) if save else None
+
+
+def backward(
+    spec: LayerSpec, target: Target, loop: Recurrence, saved: Saved, dy: jax.Array, dstate: Arrays
+) -> tuple[Arrays, Arrays]:
+    """As `scan.backward`."""
+    if dy.size == 0:
+        return scan.backward(spec, target, loop, saved, dy, dstate)
+    steps = {"kept": saved.gates, "dy": dy, **({"h": saved.h} if spec.config.cell == "gru" else {})}
+    loop = loop._replace(kernel=loop.kernel.mT, candidate_bias=None)
+    results = {"deltas": cells.DELTAS[spec.config.cell]}
+    found, dfirst = _launch(kernels.backward, spec, target, loop, steps, dstate, results)
+    return (found["deltas"],), dfirst
+
+
+def plan_for(spec: LayerSpec, target: Target, steps: int, rows: int, dtype: Any) -> Plan:
+    """A CPU interprets the GPU's kernel, or the TPU's under `JAXOPS_PALLAS_INTERPRET=tpu`."""
+    interpret = target.platform == "cpu"
+    if (os.environ.get("JAXOPS_PALLAS_INTERPRET") if interpret else target.platform) == "tpu":
+        from jaxops._src.rnn.pallas import tpu
+
+        return tpu.plan(spec, steps, rows, dtype, interpret)
+    from jaxops._src.rnn.pallas import gpu
+
+    return gpu.plan(spec, steps, rows, dtype, interpret)
+
+
+def _launch(
+    kernel: Callable[..., None],
+    spec: LayerSpec,
+    target: Target,
+    loop: Recurrence,
+    steps: dict[str, jax.Array],
+    first: Arrays,
+    results: dict[str, int],
+) -> tuple[dict[str, jax.Array], Arrays]:
+    """Returns the `results`, each so many hidden sizes wide per step, and the last state."""
+    total, directions, rows, _ = next(iter(steps.values())).shape
+    hidden, plan = spec.config.hidden_size, plan_for(spec, target, total, rows, loop.kernel.dtype)
+    padded_rows, blocks = round_up(rows, plan.rows), pl.cdiv(total, plan.steps)
+
+    # Padded units have zero weights in and out, so whatever they hold reaches no real unit.
+    def pad(array: jax.Array) -> jax.Array:
+        return _resize(_resize(array, -2, rows, padded_rows), -1, hidden, plan.width)
+
+    def unpad(array: jax.Array) -> jax.Array:
+        return _resize(_resize(array, -2, padded_rows, rows), -1, plan.width, hidden)
+
+    weights = _resize(_resize(loop.kernel, -2, hidden, plan.width), -1, hidden, plan.width)
+    given: dict[str, Any] = jax.tree.map(pad, {"steps": steps, "first": first})
+    given["weights"] = weights.astype(plan.dtype)
+    if (vectors := _vectors(loop)) is not None:
+        given["vectors"] = _resize(vectors, -1, hidden, plan.width)
+    if (flags := _flags(loop)) is not None:
+        given["flags"] = _resize(flags, -2, rows, padded_rows)
+
+    def result(leading: tuple[int, ...], width: int, dtype: Any = jnp.float32) -> Any:
+        varying = jax.typeof(first[0]).manual_axis_type  # which shard_map wants to be told
+        shape = (*leading, directions, padded_rows, width)
+        return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying)
+
+    shapes = {name: result((total,), count * plan.width) for name, count in results.items()}
+    shapes["last"] = (result((), plan.width),) * len(first)
+    if plan.exchange:
+        shapes["exchange"] = result((2,), weights.shape[1], plan.dtype)
+
+    block_specs = functools.partial(_block_specs, plan, blocks, kernel is kernels.backward)
+    (found,) = pl.pallas_call(
+        functools.partial(kernel, spec.config, plan, total),
+        out_shape=(shapes,),
+        grid=(directions, padded_rows // plan.rows, blocks),
+        in_specs=(block_specs(given),),
+        out_specs=(block_specs(shapes),),
+        compiler_params=plan.compiler_params,
+        interpret=plan.interpret,
+        name=f"{spec.config.cell}_{kernel.__name__}",
+    )(given)
+    return {name: unpad(found[name]) for name in results}, tuple(map(unpad, found["last"]))
+
+
+def _block_specs(plan: Plan, blocks: int, backwards: bool, arrays: dict[str, Any]) -> Any:
+    """The part of each array that the kernel sees at direction d, row block r and step block s."""
+    zero = np.int32(0)  # under jax_enable_x64 a plain 0 is 64 bits wide, which Mosaic rejects
+
+    def block_spec(name: str, array: Any) -> pl.BlockSpec:
+        rows = (None, plan.rows, array.shape[-1])
+        if name in ("weights", "vectors"):
+            return pl.BlockSpec((None, *array.shape[1:]), lambda d, r, s: (d, zero, zero))
+        if name in ("first", "last"):
+            return pl.BlockSpec(rows, lambda d, r, s: (d, r, zero))
+        if name == "exchange":
+            return pl.BlockSpec((2, *rows), lambda d, r, s: (zero, d, r, zero))
+        return pl.BlockSpec(
+            (plan.steps, *rows), lambda d, r, s: (blocks - 1 - s if backwards else s, d, r, zero)
+        )
+
+    return {
+        name: jax.tree.map(functools.partial(block_spec, name), arrays[name]) for name in arrays
+    }
+
+
+def _vectors(loop: Recurrence) -> jax.Array | None:
+    if loop.peephole is None:
+        return loop.candidate_bias
+    return jnp.concatenate(list(loop.peephole), -1)
+
+
+def _flags(loop: Recurrence) -> jax.Array | None:
+    """Both masks in one array, since a TPU stores a column as wide as 128."""
+    if loop.live is None and loop.fresh is None:
+        return None
+    flags = jnp.asarray(kernels.LIVE, jnp.int32)
+    flags = flags if loop.fresh is None else jnp.where(loop.fresh, kernels.FRESH, flags)
+    return flags if loop.live is None else jnp.where(loop.live, flags, kernels.PADDED)
+
+
+def _resize(array: jax.Array, axis: int, old: int, new: int) -> jax.Array:
+    """Cuts or zero-pads each run of `old` entries along `axis` to `new`."""
+    if old == new:
+        return array
+    before, after = array.shape[:axis], array.shape[axis:][1:]
+    runs = array.reshape(*before, -1, old, *after)
+    edges = [(0, 0, 0)] * runs.ndim
+    edges[axis] = (0, new - old, 0)
+    return jax.lax.pad(runs, jnp.zeros((), array.dtype), edges).reshape(*before, -1, *after)
