@@ -144,5 +144,5 @@ def _keep(live: jax.Array | None, new: Arrays, old: Arrays) -> Arrays:
 
 
 def _unroll(target: Target, steps: jax.Array) -> int:
-    """On a GPU the loop's counter costs a kernel launch, which unrolling shares out."""
-    return 4 if target.platform in ("cuda", "rocm") and isinstance(steps.shape[0], int) else 1
+    """On a GPU the loop's counter, test and stores each cost a launch; unrolling shares them."""
+    return 8 if target.platform in ("cuda", "rocm") and isinstance(steps.shape[0], int) else 1
