@@ -4,6 +4,9 @@ import os
 
 import hypothesis
 import jax
+import pytest
+
+from tests.support import implementations
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
@@ -21,3 +24,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=implementations("reference", "xla", "native"))
+def implementation(request):
+    return request.param

@@ -77,6 +77,7 @@ def _flat_call(op: Op, spec: Any, tree: Any, requested: str | None) -> primitive
         backward if portable.backward else None,
         tangent if op.tangent else None,
         axes,
+        lambda flags: op.is_linear(spec, tree.unflatten(flags)),
     )
 
 

@@ -55,6 +55,8 @@ class Op:
         smooth: Stands in for `reference` in forward-mode and higher derivatives.
         tangent: `(spec, args, tangents) -> output tangents`, where differentiating the
             reference would be slow. A tangent is None where it is zero.
+        is_linear: `(spec, flags) ->` whether the op is linear in the flagged arguments, so
+            that `jax.linear_transpose` may be applied to it.
         example_axes: `spec -> (axes of args, of outputs, of saved)`: where each array holds
             independent examples, or None for a weight. `vmap` folds its axis into these.
     """
@@ -64,4 +66,5 @@ class Op:
     implementations: tuple[Implementation, ...]
     smooth: Callable[[Any, Any], Arrays] | None = None
     tangent: Callable[[Any, Any, Any], Arrays] | None = None
+    is_linear: Callable[[Any, Any], bool] = lambda spec, flags: False
     example_axes: Callable[[Any], tuple[Any, tuple[int, ...], tuple[int, ...]]] | None = None

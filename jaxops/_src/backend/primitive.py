@@ -33,6 +33,7 @@ class Call:
     backward: Callable[..., Any] | None = None  # (target, wanted, args, saved, cts) -> gradients
     tangent: Callable[..., Any] | None = None  # (args, tangents) -> output tangents
     example_axes: tuple[Sequence[int | None], Sequence[int], Sequence[int]] | None = None
+    is_linear: Callable[[Sequence[bool]], bool] = lambda flags: False
 
     def __repr__(self) -> str:
         return self.name
@@ -143,6 +144,17 @@ def _pullback(call: Call, wanted: tuple[bool, ...], fixed: int, present: tuple[b
     return Call(f"{call.name}_backward", reference, forward)
 
 
+def _transpose(cotangents: Any, *args: Any, call: Call, wanted: Wanted) -> list[Any]:
+    moving = tuple(map(ad.is_undefined_primal, args))
+    if not call.is_linear(moving):
+        raise ValueError(f"this {call.name} is not linear, so it has no transpose; use jax.vjp")
+    points = [ad.zeros_like_aval(arg.aval) if ad.is_undefined_primal(arg) else arg for arg in args]
+    gradients = tracing.partial_vjp(
+        lambda *xs: bind(call, None, xs)[0], points, moving, [ad.instantiate_zeros(cotangents[0])]
+    )
+    return tracing.scatter(gradients, moving)
+
+
 def _batch(args: Any, dims: Any, *, call: Call, wanted: Wanted) -> Any:
     args, axes, size = tracing.mapped_to_front(args, dims)
     if call.example_axes and size != 0:
@@ -187,11 +199,12 @@ def _mapped(call: Call, axes: tuple[int | None, ...]) -> Call:
         return tracing.sum_unmapped(gradients, tracing.select(axes, wanted))
 
     reference = jax.vmap(call.reference, axes)
-    return Call(call.name, reference, forward, backward if call.backward else None)
+    return Call(call.name, reference, forward, call.backward and backward, is_linear=call.is_linear)
 
 
-def _drop_unused(used: list[bool], eqn: Any) -> Any:
+def _drop_unused(used: list[bool], *rest: Any) -> Any:
     """Stops saving residuals that nothing reads, as in the first pass of `jax.checkpoint`."""
+    eqn = rest[-1]  # newer versions of JAX put another argument before it
     if not any(used):
         return [False] * len(eqn.invars), None
     arguments = tracing.signature([each.aval for each in eqn.invars])
@@ -205,5 +218,6 @@ _call_p.def_impl(_run)
 _call_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(_call_p, _lower)
 ad.primitive_jvps[_call_p] = _jvp
+ad.primitive_transposes[_call_p] = _transpose
 batching.primitive_batchers[_call_p] = _batch
 partial_eval.dce_rules[_call_p] = _drop_unused

@@ -1,0 +1,183 @@
+"""The three public losses."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxops._src import checks
+from jaxops._src.backend import choice
+from jaxops._src.losses import arguments, run
+from jaxops._src.losses.linear import LINEAR_CROSS_ENTROPY
+from jaxops._src.losses.softmax import CROSS_ENTROPY
+from jaxops._src.losses.weighting import Given
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    axis: int = -1,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    ignore_index: int | str | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
+    reduction: str = "mean",
+    denominator: ArrayLike | None = None,
+    return_aux: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """Softmax cross-entropy, with PyTorch's numbers wherever it has the option.
+
+    With V classes and the target `t = (1 - label_smoothing) * labels + label_smoothing / V`,
+    where an integer label stands for its one-hot vector, a position's loss is
+
+        weights * sum(class_weights * t * -log softmax(logits))
+
+    Ignored and zero-weight positions give exactly 0 loss and gradient, even if their logits are
+    NaN. Any other label outside `[0, V)` gives NaN.
+
+    Args:
+        logits: Floats, with the classes along `axis`.
+        labels: Integers shaped like `logits` without `axis`, or probabilities shaped like it.
+        axis: The class axis.
+        weights: Per position; a boolean mask works. Axes of size 1 broadcast.
+        class_weights: `[V]`.
+        ignore_index: A label to ignore, or `"out_of_range"` for all outside `[0, V)`.
+        label_smoothing: In `[0, 1]`.
+        z_loss: Adds `z_loss * logsumexp(logits)**2`, weighted as the position is in the mean.
+        soft_cap: First replaces the logits by `cap * tanh(logits / cap)`; `-inf` stays `-inf`.
+        reduction: `"mean"`, `"sum"` or `"none"`. The mean divides by the total of
+            `weights * class_weights[labels]` (of `weights`, for probabilities); 0 gives 0.
+        denominator: Divides the mean instead, as when micro-batches share one total.
+        return_aux: Also return a `LossAux`.
+        implementation: None for the fastest, or `"reference"`, `"xla"`, `"native"`.
+
+    Returns:
+        The loss in float32 (float64 for float64 logits), or `(loss, aux)`.
+
+    Example:
+        >>> logits = jnp.array([[2.0, 0.0, -1.0], [0.5, 0.5, 0.5]])
+        >>> loss = jaxops.softmax_cross_entropy(logits, jnp.array([0, -100]), ignore_index=-100)
+        >>> print(f"{loss:.4f}")
+        0.1698
+    """
+    choice.check_name(CROSS_ENTROPY, implementation)
+    logits, axis = arguments.check_logits(logits, axis)
+    spec = arguments.check_spec(axis, label_smoothing, z_loss, soft_cap, reduction, return_aux)
+    given = Given._make([labels, weights, class_weights, denominator, None])
+    counting, given = arguments.check_targets(
+        logits.shape, axis, given, ignore_index, reduction, soft=True
+    )
+    return run.on_logits(spec, counting, implementation, logits, given)
+
+
+def spatial_softmax_with_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    axis: int = 1,
+    scale: ArrayLike = 1.0,
+    ignore_index: int | str | None = -1,
+    class_weights: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The softmax at every pixel and its mean loss: caffe2's `SpatialSoftmaxWithLoss`.
+
+    `loss = scale * sum(weights * -log p[labels]) / sum(weights)` over the pixels that are not
+    ignored, and 0 if there are none. Under `jax.jit`, unused probabilities cost nothing.
+
+    Args:
+        logits: `[N, V, *spatial]`, or channels last with `axis=-1`.
+        labels: Integers `[N, *spatial]`, or probabilities shaped like `logits`.
+        weights: `[N, *spatial]`.
+        axis: The class axis.
+        scale: At least 0.
+        ignore_index: As in `softmax_cross_entropy`, and so are the next three.
+        class_weights: `[V]`.
+        label_smoothing: In `[0, 1]`.
+        implementation: None for the fastest, or `"reference"`, `"xla"`, `"native"`.
+
+    Returns:
+        The probabilities, like `logits` and at ignored pixels too, and the scalar loss.
+
+    Example:
+        >>> labels = jnp.array([[[0, 1], [-1, 2]]])
+        >>> probabilities, loss = jaxops.spatial_softmax_with_loss(jnp.zeros((1, 4, 2, 2)), labels)
+        >>> print(probabilities.shape, f"{loss:.4f}")
+        (1, 4, 2, 2) 1.3863
+    """
+    choice.check_name(CROSS_ENTROPY, implementation)
+    logits, axis = arguments.check_logits(logits, axis)
+    spec = arguments.check_spec(axis, label_smoothing, 0.0, None, "mean", False)
+    labels = checks.as_index_array("labels", labels)
+    if labels.shape == logits.shape and ignore_index == -1:
+        ignore_index = None  # only the default, and probabilities have no index to ignore
+    given = Given._make([labels, weights, class_weights, None, scale])
+    counting, given = arguments.check_targets(
+        logits.shape, axis, given, ignore_index, "mean", soft=True
+    )
+    loss = run.on_logits(spec, counting, implementation, logits, given)
+    return run.probabilities(logits, axis), loss
+
+
+def linear_softmax_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    memory_limit: int | None = None,
+    precision: jax.lax.Precision | str | None = None,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    ignore_index: int | str | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
+    reduction: str = "mean",
+    denominator: ArrayLike | None = None,
+    return_aux: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """`softmax_cross_entropy(x @ kernel + bias, labels, ...)`, a tile of logits at a time.
+
+    The options not listed here are those of `softmax_cross_entropy`.
+
+    Args:
+        x: `[..., D]`.
+        kernel: `[D, V]`. For a tied embedding, pass `table.T`.
+        labels: Integers `[...]`.
+        bias: `[V]`.
+        memory_limit: The scratch memory allowed, in bytes, for the loss and its gradients.
+            Too small a limit raises, and states the least that would do.
+        precision: Of the matrix products, in both passes.
+        implementation: None for the fastest, or `"xla"`, `"native"`, or `"reference"`, which
+            holds all the logits whatever the limit.
+
+    Returns:
+        The loss in float32 (float64 for float64 input), or `(loss, aux)`.
+
+    Example:
+        >>> x, kernel = jnp.zeros((2, 7, 16)), jnp.zeros((16, 10))
+        >>> print(f"{jaxops.linear_softmax_cross_entropy(x, kernel, jnp.ones((2, 7), int)):.4f}")
+        2.3026
+    """
+    choice.check_name(LINEAR_CROSS_ENTROPY, implementation)
+    x, kernel, bias = arguments.check_layer(x, kernel, bias)
+    spec = dataclasses.replace(
+        arguments.check_spec(1, label_smoothing, z_loss, soft_cap, reduction, return_aux),
+        precision=checks.as_precision(precision),
+        memory_limit=arguments.check_memory_limit(memory_limit),
+    )
+    given = Given._make([labels, weights, class_weights, denominator, None])
+    shape = (*x.shape[:-1], kernel.shape[1])
+    counting, given = arguments.check_targets(
+        shape, x.ndim - 1, given, ignore_index, reduction, soft=False
+    )
+    return run.on_features(spec, counting, implementation, (x, kernel, bias), given)

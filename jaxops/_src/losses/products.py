@@ -1,0 +1,86 @@
+"""The three matrix products of the linear loss, for a tile `x` of shape `[blocks, tokens, D]`.
+
+The kernel is `[D, classes]`, or `[D, blocks, classes]` where the classes are tiled too.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._src import checks
+from jaxops._src.backend.op import Target
+from jaxops._src.losses.spec import LinearArgs, LossSpec, Targets
+from jaxops._src.losses.tiling import Axis, Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Products:
+    """Products of narrow operands, with wide results."""
+
+    precision: lax.Precision | None
+    narrow: Any
+    wide: Any
+    gain: jax.Array | None  # lifts the logits' gradient clear of float16's underflow
+
+    @classmethod
+    def of(cls, spec: LossSpec, target: Target, args: LinearArgs) -> "Products":
+        """For one call."""
+        narrow, gain = checks.common_dtype(args.x.dtype, args.kernel.dtype), None
+        if target.platform == "cpu":  # XLA would widen them anyway, where it can at all
+            narrow = checks.accumulator_dtype(narrow)
+        if narrow == jnp.float16:
+            weights = jnp.maximum(abs(args.targets.weight), abs(args.targets.label_weight))
+            largest = jnp.nanmax(weights, initial=0)
+            gain = 256 / jnp.where(largest > 0, largest, 1)
+        return cls(spec.precision, narrow, args.targets.weight.dtype, gain)
+
+    def logits(self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+        """`x @ kernel + bias`."""
+        logits = self._dot(x, kernel, (2,), (0,))
+        return logits if bias is None else logits + bias.astype(self.wide)[None, None]
+
+    def for_x(self, dlogits: jax.Array, kernel: jax.Array, targets: Targets) -> jax.Array:
+        """The gradient of `x`."""
+        classes = range(1, kernel.ndim)
+        dx = self._dot(self._lifted(dlogits), kernel, [axis + 1 for axis in classes], classes)
+        return jnp.where(targets.weight[..., None] != 0, self._lowered(dx), 0)
+
+    def for_kernel(self, dlogits: jax.Array, x: jax.Array, targets: Targets) -> jax.Array:
+        """Each block's term of the kernel's gradient, times `gain`: see `total`."""
+        x = jnp.where(targets.weight[..., None] != 0, x, 0)  # NaN there would survive a zero
+        if x.shape[0] == 1:
+            return self._dot(x[0], self._lifted(dlogits[0]), (0,), (0,))[None]
+        return self._dot(x, self._lifted(dlogits), (1,), (1,), batch=(0,))
+
+    def total(self, terms: jax.Array) -> jax.Array:
+        """Adds up the blocks of `for_kernel`. With tokens sharded, this is the one all-reduce."""
+        return self._lowered(terms.sum(0))
+
+    def _lifted(self, dlogits: jax.Array) -> jax.Array:
+        return dlogits if self.gain is None else dlogits * self.gain
+
+    def _lowered(self, gradient: jax.Array) -> jax.Array:
+        return gradient if self.gain is None else gradient / self.gain
+
+    def _dot(self, a: jax.Array, b: jax.Array, a_axes: Any, b_axes: Any, batch: Any = ()) -> Any:
+        return lax.dot_general(
+            a.astype(self.narrow),
+            b.astype(self.narrow),
+            ((tuple(a_axes), tuple(b_axes)), (batch, batch)),
+            self.precision,
+            self.wide,
+        )
+
+
+def token_tile(tokens: Axis, window: Window, args: LinearArgs) -> tuple[jax.Array, Targets]:
+    """A tile of `x` and of the targets, in which tokens seen before do not count."""
+    x, labels, *weights = (
+        window.take(tokens.split(each), 1)
+        for each in (args.x, *args.targets[:3])  # type: ignore[arg-type]
+    )
+    if window.new is not None:
+        weights = [jnp.where(window.new[None], each, 0) for each in weights]
+    return x, Targets(labels, weights[0], weights[1], args.targets.class_weights)

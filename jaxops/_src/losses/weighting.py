@@ -1,0 +1,73 @@
+"""From labels, masks, weights and a reduction to one weight per position."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._src.losses.spec import LossSpec, Targets
+
+
+@dataclasses.dataclass(frozen=True)
+class Counting:
+    """The static options that say which positions count, and for how much."""
+
+    classes: int
+    ignore_index: int | str | None
+    mean: bool
+
+
+class Given(NamedTuple):
+    """The caller's arrays, checked."""
+
+    labels: jax.Array
+    weights: jax.Array | None  # broadcasts to the positions
+    class_weights: jax.Array | None
+    denominator: jax.Array | None
+    scale: jax.Array | None = None
+
+
+def weigh(
+    spec: LossSpec, counting: Counting, given: Given, positions: tuple[int, ...], dtype: jnp.dtype
+) -> tuple[Targets, jax.Array]:
+    """The targets, and the total weight of the positions that count."""
+    labels = given.labels
+    weight = jnp.ones(positions, dtype)
+    if given.weights is not None:
+        weight = jnp.broadcast_to(given.weights.astype(dtype), positions)
+    class_weights = None if given.class_weights is None else given.class_weights.astype(dtype)
+    bad, label_weight = None, weight
+    if jnp.issubdtype(labels.dtype, jnp.integer):
+        known, ignored = _classify(counting, labels)
+        labels = jnp.where(known, labels, 0).astype(jnp.int32)
+        label_weight = weight = jnp.where(ignored, 0, weight)
+        bad = ~known & (weight != 0)
+        if class_weights is not None:
+            label_weight = weight * jnp.where(known, class_weights[labels], 1)
+        if not spec.label_smoothing:
+            weight, class_weights = label_weight, None
+    counted = weight != 0
+    weight, label_weight = jnp.where(counted, weight, 0), jnp.where(counted, label_weight, 0)
+
+    total = label_weight.sum()
+    factor = jnp.ones((), dtype) if given.scale is None else given.scale.astype(dtype)
+    if counting.mean:
+        divisor = total if given.denominator is None else given.denominator.astype(dtype)
+        factor = jnp.where(divisor == 0, 0, factor / jnp.where(divisor == 0, 1, divisor))
+    if bad is not None:
+        factor = jnp.where(bad, jnp.nan, factor)
+    return Targets(labels, weight * factor, label_weight * factor, class_weights), total
+
+
+def _classify(counting: Counting, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Which labels are classes, and which are ignored, with no constant that could wrap round."""
+    limits, ignore = jnp.iinfo(labels.dtype), counting.ignore_index
+
+    def constant(value: int) -> jax.Array:
+        return jnp.asarray(value, labels.dtype)
+
+    known = (labels >= 0) & (labels <= constant(min(counting.classes - 1, limits.max)))
+    if isinstance(ignore, int) and limits.min <= ignore <= limits.max:
+        return known, labels == constant(ignore)
+    return known, ~known if ignore == "out_of_range" else jnp.zeros_like(known)

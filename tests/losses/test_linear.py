@@ -1,0 +1,162 @@
+"""The linear loss: its values under every tiling, and its memory."""
+
+import functools
+import re
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.losses import oracle
+from tests.support import (
+    assert_close,
+    assert_gradients,
+    implementations,
+    normal,
+    outputs_and_gradients,
+    random_like,
+)
+
+
+def loss(x, kernel, bias, labels, **options):
+    return jaxops.linear_softmax_cross_entropy(x, kernel, labels, bias=bias, **options)
+
+
+def layer(rng, positions, width, classes, dtype=np.float32):
+    shapes = (*positions, width), (width, classes), (classes,)
+    return tuple(normal(rng, *shape, dtype=dtype, scale=0.7) for shape in shapes)
+
+
+def least_memory(*args, **options):
+    with pytest.raises(ValueError, match="memory_limit is 1 bytes") as error:
+        jax.eval_shape(functools.partial(loss, memory_limit=1, **options), *args)
+    return int(re.search(r"at least (\d+) bytes", str(error.value))[1])
+
+
+@pytest.mark.parametrize("implementation", implementations("reference", "xla", "native"))
+@hypothesis.given(data=st.data())
+def test_option_combinations(implementation, data):
+    draw = data.draw
+    rng = np.random.default_rng(draw(st.integers(0, 1000)))
+    positions = draw(st.sampled_from([(3, 67), (150,), (), (5,)]))
+    classes = draw(st.sampled_from([10, 127] if implementation == "native" else [10, 301, 512]))
+    dtype = draw(st.sampled_from([np.float32] + [np.float64] * (implementation != "native")))
+    args = layer(rng, positions, 6, classes, dtype)
+    options, labels = oracle.draw_options(draw, rng, rng.integers(0, classes, positions), classes)
+
+    def exact(x, kernel, bias):
+        return oracle.cross_entropy(np.float64(x) @ kernel + bias, labels, **options)
+
+    expected = exact(*args)
+    cotangent = random_like(rng, expected[0])
+    with jax.enable_x64(dtype == np.float64):
+        room = draw(st.sampled_from([1, 2, 9, None]))
+        limit = room and room * least_memory(*args, labels)
+        run = functools.partial(
+            loss, labels=labels, memory_limit=limit, implementation=implementation, **options
+        )
+        got = jax.jit(functools.partial(run, return_aux=True))(*args)
+        value, gradients = outputs_and_gradients(run, args, cotangent)
+    assert_close((got, value), (expected, expected[0]), 1e-12 if dtype == np.float64 else 1e-5)
+    assert_gradients(lambda *a: exact(*a)[0], args, cotangent, gradients, 1e-5, rng)
+
+
+def test_tile_wider_than_the_classes(implementation):
+    got = loss(np.zeros((3, 4)), np.zeros((4, 10)), None, [0, 9, 4], implementation=implementation)
+    assert got == pytest.approx(2.302585)
+
+
+@pytest.mark.parametrize("room", [1, 12, None])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_error_does_not_grow_with_the_tiles(dtype, room):
+    rng = np.random.default_rng(0)
+    args, labels = layer(rng, (2000,), 4, 700, dtype), rng.integers(0, 700, 2000)
+    limit = room and room * least_memory(*args, labels)
+
+    def gradients(args, **options):  # scaled, as float16 training is
+        return jax.jit(jax.grad(lambda a: 1024 * loss(*a, labels, **options)))(args)
+
+    got = gradients(args, memory_limit=limit)
+    assert all(each.dtype == dtype for each in got)
+    expected = gradients([np.float32(each) for each in args], implementation="reference")
+    assert_close(got, expected, float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize(
+    ("implementation", "room"),
+    [("reference", None), ("xla", None), ("xla", 1), (None, None)],
+)
+def test_nan_in_ignored_tokens_and_masked_classes(implementation, room):
+    rng = np.random.default_rng(0)
+    (x, kernel, bias), labels = layer(rng, (20,), 3, 400), rng.integers(300, 400, 20)
+    bias[:300], labels[::3] = -np.inf, -1
+    limit = room and least_memory(x, kernel, bias, labels)
+
+    def run(x, **options):
+        options = {"labels": labels, "ignore_index": -1, **options}
+        return jax.value_and_grad(functools.partial(loss, **options), (0, 1, 2))(x, kernel, bias)
+
+    dirty = np.where(labels[:, None] < 0, np.nan, x)
+    expected = run(x, implementation="reference")
+    assert all(np.isfinite(each).all() for each in jax.tree.leaves(expected))
+    assert_close(run(dirty, memory_limit=limit, implementation=implementation), expected)
+
+
+def test_empty_batch_and_frozen_kernel(implementation):
+    x, kernel, bias = layer(np.random.default_rng(0), (0,), 3, 5)
+    options = {"labels": np.zeros(0, int), "implementation": implementation}
+    value, dbias = jax.value_and_grad(functools.partial(loss, **options), 2)(x, kernel, bias)
+    assert value == 0 and not dbias.any()
+
+
+def compiled(tokens, width, classes, dtype=jnp.float32, tied=False, **options):
+    def total(x, kernel, bias, labels):
+        return loss(x, kernel.T if tied else kernel, bias, labels, **options).sum()
+
+    shapes = (tokens, width), (classes, width) if tied else (width, classes), (classes,)
+    args = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    labels = jax.ShapeDtypeStruct((tokens,), jnp.int32)
+    return jax.jit(jax.value_and_grad(total, (0, 1, 2))).lower(*args, labels).compile()
+
+
+def scratch(*sizes, **options):
+    return compiled(*sizes, **options).memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("mebibytes", [6, 40, 150])
+def test_scratch_stays_within_the_limit(mebibytes, dtype, reduction):
+    limit = mebibytes * 2**20
+    options = {"memory_limit": limit, "reduction": reduction, "label_smoothing": 0.1}
+    assert scratch(3001, 128, 30011, dtype=dtype, **options) <= limit
+
+
+@pytest.mark.parametrize("mebibytes", [6, 150])
+def test_tied_embedding_stays_within_the_limit(mebibytes):
+    limit = mebibytes * 2**20
+    assert scratch(3001, 128, 30011, tied=True, memory_limit=limit) <= limit
+
+
+def test_default_scratch_is_small_and_grows_only_with_x():
+    small, large = scratch(4096, 256, 32000), scratch(40960, 256, 32000)
+    assert small <= 2 * 4096 * 32000 * 4 / 8
+    assert large - small <= 2 * 40960 * 256 * 4
+
+
+def test_products_number_three_where_memory_allows_and_keep_their_precision():
+    def products(**options):
+        def total(x, kernel):
+            return loss(x, kernel, None, jnp.zeros(900, int), precision="highest", **options)
+
+        run = jax.jit(jax.value_and_grad(total, (0, 1)))
+        text = run.lower(jnp.zeros((900, 8)), jnp.zeros((8, 30000))).as_text()
+        found = re.findall("dot_general.*", text)
+        assert all("HIGHEST" in each for each in found)
+        return len(found)
+
+    assert (products(), products(memory_limit=2**20)) == (3, 4)

@@ -1,0 +1,233 @@
+"""The losses on whole logits, on every implementation."""
+
+import functools
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.losses import oracle
+from tests.support import (
+    assert_close,
+    assert_gradients,
+    implementations,
+    normal,
+    outputs_and_gradients,
+    random_like,
+)
+
+
+def value_and_grad(logits, labels, **options):
+    loss = functools.partial(jaxops.softmax_cross_entropy, labels=labels, **options)
+    return jax.jit(jax.value_and_grad(loss))(jnp.asarray(logits))
+
+
+@pytest.mark.parametrize("implementation", implementations("reference", "xla", "native"))
+@hypothesis.given(data=st.data())
+def test_option_combinations(implementation, data):
+    draw = data.draw
+    rng = np.random.default_rng(draw(st.integers(0, 1000)))
+    positions = draw(st.lists(st.sampled_from([1, 2, 7, 19]), max_size=3))
+    classes, axis = draw(st.sampled_from([2, 5, 16, 83])), draw(st.integers(0, len(positions)))
+    dtypes = [np.float32] + [jnp.bfloat16, np.float16, np.float64] * (implementation != "native")
+    dtype = draw(st.sampled_from(dtypes))
+    logits = normal(rng, *positions[:axis], classes, *positions[axis:], dtype=dtype, scale=3)
+    options, labels = oracle.draw_options(draw, rng, rng.integers(0, classes, positions), classes)
+    if draw(st.booleans()):
+        labels = np.moveaxis(np.float32(rng.dirichlet(np.ones(classes), positions)), -1, axis)
+        del options["ignore_index"]
+    exact = functools.partial(oracle.cross_entropy, labels=labels, axis=axis, **options)
+    run = functools.partial(
+        jaxops.softmax_cross_entropy,
+        labels=labels,
+        axis=axis,
+        implementation=implementation,
+        **options,
+    )
+    expected = exact(logits)
+    cotangent = random_like(rng, expected[0])
+    with jax.enable_x64(dtype == np.float64):
+        got = jax.jit(functools.partial(run, return_aux=True))(logits)
+        loss, (gradient,) = outputs_and_gradients(run, (logits,), cotangent)
+    assert_close((got, loss), (expected, expected[0]), 1e-12 if dtype == np.float64 else 1e-5)
+    assert loss.dtype == (np.float64 if dtype == np.float64 else np.float32)
+    assert gradient.dtype == dtype
+    tolerance = max(1e-5, float(jnp.finfo(dtype).eps))
+    assert_gradients(lambda z: exact(z)[0], (logits,), cotangent, gradient, tolerance, rng)
+
+
+def test_gradients_of_labels_weights_and_logsumexp(implementation):
+    rng = np.random.default_rng(0)
+    args = normal(rng, 4, 5), *(np.float32(rng.random(s) + 0.1) for s in [(4, 5), 4, 5])
+
+    def pair(loss, logits, labels, weights, class_weights):
+        value, aux = loss(logits, labels, weights=weights, class_weights=class_weights)
+        return value, aux[1]
+
+    loss = functools.partial(
+        jaxops.softmax_cross_entropy, return_aux=True, implementation=implementation
+    )
+    exact = functools.partial(pair, oracle.cross_entropy)
+    cotangents = random_like(rng, exact(*args))
+    _, gradients = outputs_and_gradients(functools.partial(pair, loss), args, cotangents)
+    assert_gradients(exact, args, cotangents, gradients, 1e-5, rng)
+
+
+@pytest.mark.parametrize("soft_cap", [None, 5.0])
+@pytest.mark.parametrize("labels", [[0.0, 1.0], 1])
+def test_masked_logit(labels, soft_cap, implementation):
+    options = {"labels": labels, "soft_cap": soft_cap, "implementation": implementation}
+    logits = jnp.array([-jnp.inf, 0])
+    loss, gradient = value_and_grad(logits, **options)
+    run = functools.partial(jaxops.softmax_cross_entropy, **options)
+    assert loss == 0 and not gradient.any()
+    assert jax.jvp(run, (logits,), (jnp.ones(2),))[1] == 0
+
+
+@pytest.mark.parametrize(
+    "label", [np.int32(-1), np.int8(-100), np.uint8(128), np.int64(2**32), np.uint32(2**32 - 1)]
+)
+def test_label_out_of_range_gives_nan(label, implementation):
+    logits, labels = np.zeros((2, 128), np.float32), np.array([label, 3], label.dtype)
+    loss, gradient = value_and_grad(logits, labels, implementation=implementation)
+    assert np.isnan(loss) and np.isnan(gradient[0]).all() and np.isfinite(gradient[1]).all()
+
+
+def test_narrow_labels(implementation):
+    logits, labels = np.zeros((2, 3), np.float32), np.array([255, 1], np.uint8)
+    run = functools.partial(jaxops.softmax_cross_entropy, implementation=implementation)
+    assert run(logits, labels, ignore_index=255) == pytest.approx(np.log(3))
+    assert np.isnan(run(logits, labels, ignore_index=-1))  # -1 must not wrap round to 255
+    assert run(np.zeros((2, 300), np.float32), labels) == pytest.approx(np.log(300))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "options", [{"ignore_index": 1}, {"weights": [False, False]}, {"class_weights": [1, 0]}]
+)
+def test_nothing_counts_so_nan_is_harmless(options, axis, implementation):
+    logits = np.array([[np.nan, np.inf], [-np.inf, -np.inf]], np.float32)
+    loss, gradient = value_and_grad(
+        logits, [1, 1], axis=axis, z_loss=0.1, implementation=implementation, **options
+    )
+    assert loss == 0 and not gradient.any()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_non_finite_logits_behave_as_in_the_reference(axis, implementation):
+    inf = np.inf
+    rows = np.float32([[np.nan, 0, 1], [0, inf, 1], [-inf, 0, 1], [-inf] * 3, [1e30, 0, -1e30]])
+    run = functools.partial(jaxops.softmax_cross_entropy, labels=[0] * 5, reduction="none")
+    got = run(rows if axis else rows.T, axis=axis, implementation=implementation)
+    np.testing.assert_array_equal(got, [np.nan, np.nan, inf, np.nan, 0])
+
+
+@pytest.mark.parametrize("labels", [0, [1.0, 0.0]])
+def test_nearly_certain_label(labels, implementation):
+    loss, gradient = value_and_grad([20.0, 0.0], labels, implementation=implementation)
+    assert_close((loss, gradient[1]), (2.0611536e-9, 2.0611536e-9))
+    if labels == 0:
+        assert_close(gradient[0], -2.0611536e-9)
+    if implementation != "native":
+        loss, _ = value_and_grad(jnp.bfloat16([8, 0]), labels, implementation=implementation)
+        assert_close(loss, 3.3540637e-4)
+
+
+def test_large_offset_costs_no_accuracy(implementation):
+    logits = np.float32([[1, 2, 3], [0, 0, 4]])
+    shifted = value_and_grad(logits + 1e6, [0, 2], implementation=implementation)
+    assert_close(shifted, value_and_grad(logits, [0, 2], implementation="reference"))
+
+
+def test_micro_batches_add_up(implementation):
+    rng = np.random.default_rng(0)
+    logits, labels = normal(rng, 110, 7), rng.integers(0, 7, 110)
+    run = functools.partial(jaxops.softmax_cross_entropy, implementation=implementation)
+    parts = [run(logits[at], labels[at], denominator=110) for at in (np.s_[:10], np.s_[10:])]
+    assert_close(sum(parts), oracle.cross_entropy(logits, labels)[0])
+
+
+@pytest.mark.parametrize(("shape"), [(0, 5), (2, 5, 0)])
+def test_empty_batch(shape, implementation):
+    labels = np.zeros(shape[:1] + shape[2:], int)
+    loss, gradient = value_and_grad(np.zeros(shape), labels, implementation=implementation, axis=1)
+    assert loss == 0 and gradient.shape == shape
+
+
+def test_caffe2_documented_example(implementation):
+    logits = np.float32([0.1, 0.4, 0.7, 1.5, 0.2]).reshape(1, 5, 1, 1)
+    _, loss = jaxops.spatial_softmax_with_loss(
+        logits, [[[4]]], scale=5, implementation=implementation
+    )
+    assert loss == pytest.approx(10.667433)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 5, 9, 11), 1), ((2, 3, 4, 5, 6), -1)])
+def test_spatial_loss_differentiates_both_outputs(shape, axis, implementation):
+    rng = np.random.default_rng(0)
+    logits = normal(rng, *shape)
+    labels = rng.integers(-1, 5, logits.sum(axis).shape)
+    weights = np.float32(rng.random(labels.shape))
+
+    def exact(z):
+        loss, _ = oracle.cross_entropy(z, labels, axis, weights, ignore_index=-1)
+        return np.exp(z) / np.exp(z).sum(axis, keepdims=True), 2 * loss
+
+    def run(z):
+        return jaxops.spatial_softmax_with_loss(
+            z, labels, weights, axis=axis, scale=2, implementation=implementation
+        )
+
+    cotangents = random_like(rng, exact(logits))
+    outputs, gradient = outputs_and_gradients(run, (logits,), cotangents)
+    assert_close(outputs, exact(logits))
+    assert_gradients(exact, (logits,), cotangents, gradient, 1e-5, rng)
+
+
+def test_backward_pass_keeps_only_the_logits():
+    logits, labels = jnp.zeros((64, 500), jnp.bfloat16), jnp.zeros(64, int)
+    _, pullback = jax.vjp(lambda z: jaxops.softmax_cross_entropy(z, labels), logits)
+    large = [leaf for leaf in jax.tree.leaves(pullback) if leaf.size > 500]
+    assert [leaf.dtype for leaf in large] == [jnp.bfloat16]
+
+
+def test_unused_probabilities_cost_nothing():
+    def loss(z, labels):
+        return jaxops.spatial_softmax_with_loss(z, labels, implementation="xla")[1]
+
+    args = jnp.zeros((2, 5, 8, 8)), jnp.zeros((2, 8, 8), int)
+    text = jax.jit(jax.value_and_grad(loss)).lower(*args).as_text()
+    assert "probabilities" not in text
+    assert not any(op in text for op in ("transpose", "scatter", "gather"))
+
+
+@pytest.mark.parametrize("implementation", implementations("native"))
+def test_native_loss_and_gradient_take_one_trip(implementation):
+    loss = functools.partial(jaxops.softmax_cross_entropy, implementation=implementation)
+    lowered = jax.jit(jax.value_and_grad(loss)).lower(jnp.zeros((64, 500)), jnp.zeros(64, int))
+    compiled = lowered.compile()
+    assert compiled.as_text().count('custom_call_target="jaxops"') == 1
+    assert compiled.memory_analysis().temp_size_in_bytes < 64 * 500
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", implementations("xla", "native"))
+def test_more_than_two_to_the_31_logits(implementation):
+    rows, classes = 2**16 + 3, 2**15
+    labels = np.arange(rows) % classes
+
+    @jax.jit
+    def run(labels):
+        logits = jnp.where(jnp.arange(classes)[None] == labels[:, None], 3.0, 0.0)
+        loss, gradient = jax.value_and_grad(jaxops.softmax_cross_entropy)(
+            logits, labels, implementation=implementation
+        )
+        return loss, gradient[-1, :4]
+
+    total = np.exp(3) + classes - 1
+    last = (np.array([1, 1, np.exp(3), 1]) / total - [0, 0, 1, 0]) / rows
+    assert_close(run(labels), (np.log(total) - 3, last))
