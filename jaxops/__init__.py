@@ -1,11 +1,18 @@
 """Fast fused losses, convolutions, recurrent networks and RMSProp for JAX."""
 
 from jaxops import interop
+from jaxops._src.conv.api import conv, conv_transpose
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode
 from jaxops._src.conv.cudnn.autotune import pin_conv_algorithms
 from jaxops._src.conv.cudnn.call import ConvCall
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 from jaxops._src.conv.cudnn.hlo import conv_calls
+from jaxops._src.losses.api import (
+    linear_softmax_cross_entropy,
+    softmax_cross_entropy,
+    spatial_softmax_with_loss,
+)
+from jaxops._src.losses.run import LossAux
 from jaxops._src.optim.clipping import clip_by_tensor_norm
 from jaxops._src.optim.rmsprop import rmsprop, rmsprop_like
 from jaxops._src.optim.state import RmsPropMomentumState, RmsPropState
@@ -20,15 +27,19 @@ __all__ = [
     "ActivationMode",
     "ConvCall",
     "CudnnConvBackendConfig",
+    "LossAux",
     "RmsPropMomentumState",
     "RmsPropState",
     "RnnConfig",
     "RnnSequenceDescriptors",
     "RnnState",
     "clip_by_tensor_norm",
+    "conv",
     "conv_calls",
+    "conv_transpose",
     "init_rnn",
     "interop",
+    "linear_softmax_cross_entropy",
     "pin_conv_algorithms",
     "rmsprop",
     "rmsprop_like",
@@ -36,4 +47,6 @@ __all__ = [
     "rnn_backward_data",
     "rnn_backward_weights",
     "rnn_forward",
+    "softmax_cross_entropy",
+    "spatial_softmax_with_loss",
 ]

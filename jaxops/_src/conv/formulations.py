@@ -1,0 +1,115 @@
+"""Bare convolutions for XLA's CPU back end, by kind of shape. Channels last.
+
+XLA has one fast convolution on a CPU: dense, channels last, and not inside a loop unless it is
+already written that way. Everything else is rewritten here as that, as a matrix product, or as
+elementwise arithmetic.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._src.conv import reference
+from jaxops._src.conv.geometry import Dim, Geometry
+
+_UNROLLED_TAPS = 64  # past this many, a loop over the taps keeps compile time flat
+_FEW_CHANNELS = 4  # below a vector's worth, a convolution over the batch crawls
+
+
+def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The convolution."""
+    groups, inputs = geometry.groups, kernel.shape[-2]
+    if groups > 1 and inputs == 1:
+        return _depthwise(geometry, image, kernel)
+    if groups > 1:
+        return _per_group(forward, geometry, image, kernel)
+    if geometry.taps == 1:
+        return jnp.tensordot(_window(geometry, image)(0), kernel.reshape(kernel.shape[-2:]), 1)
+    if not jnp.issubdtype(image.dtype, jnp.floating):  # XLA has fast integer products only
+        return jnp.tensordot(_patches(geometry, image), lax.collapse(kernel, 0, -1), 1)
+    return reference.forward(geometry, image, kernel, None)
+
+
+def kernel_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -> jax.Array:
+    """The gradient of the kernel, where `features` is that of the convolution's result."""
+    groups, window = geometry.groups, geometry.each("window")
+    inputs, leading = image.shape[-1] // groups, tuple(range(image.ndim - 1))
+    if groups > 1 and inputs == 1:
+        return _depthwise_gradient(geometry, image, features)
+    if groups > 1:
+        return _per_group(kernel_gradient, geometry, image, features)
+    if geometry.taps == 1 or (inputs <= _FEW_CHANNELS and geometry.taps <= _UNROLLED_TAPS):
+        product = jnp.tensordot(_patches(geometry, image), features, (leading, leading))
+        return product.reshape(*window, inputs, features.shape[-1])
+    # A convolution over the batch, with the features as its kernel.
+    dims = tuple(
+        Dim(dim.size, dim.out, dim.dilation, dim.stride, dim.low, _exact_high(dim))
+        for dim in geometry.dims
+    )
+    image, features = image.swapaxes(0, -1), jnp.moveaxis(features, 0, -2)
+    return jnp.moveaxis(reference.forward(Geometry(dims), image, features, None), 0, -2)
+
+
+def _per_group(
+    dense: Callable[..., jax.Array], geometry: Geometry, *arrays: jax.Array
+) -> jax.Array:
+    groups, one = geometry.groups, dataclasses.replace(geometry, groups=1)
+    split = [
+        jnp.moveaxis(each.reshape(*each.shape[:-1], groups, each.shape[-1] // groups), -2, 0)
+        for each in arrays
+    ]
+    results = jnp.moveaxis(lax.map(lambda pair: dense(one, *pair), split), 0, -2)
+    return lax.collapse(results, results.ndim - 2)
+
+
+def _depthwise(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    at = _window(geometry, jnp.repeat(image, kernel.shape[-1] // geometry.groups, axis=-1))
+    weights = kernel.reshape(geometry.taps, *[1] * (image.ndim - 1), kernel.shape[-1])
+    if geometry.taps <= _UNROLLED_TAPS:
+        return functools.reduce(jnp.add, (at(tap) * weights[tap] for tap in range(geometry.taps)))
+    first = at(0) * weights[0]
+    return lax.fori_loop(
+        1, geometry.taps, lambda tap, y: y + at(tap) * weights[tap], first, unroll=8
+    )
+
+
+def _depthwise_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -> jax.Array:
+    channels, leading = features.shape[-1], tuple(range(image.ndim - 1))
+    at = _window(geometry, jnp.repeat(image, channels // geometry.groups, axis=-1))
+    sums = lax.map(lambda tap: (at(tap) * features).sum(leading), jnp.arange(geometry.taps))
+    return sums.reshape(*geometry.each("window"), 1, channels)
+
+
+def _patches(geometry: Geometry, image: jax.Array) -> jax.Array:
+    return jnp.concatenate(list(map(_window(geometry, image), range(geometry.taps))), axis=-1)
+
+
+def _window(geometry: Geometry, image: jax.Array) -> Callable[[Any], jax.Array]:
+    """A function from a tap's number, static or traced, to what that tap reads."""
+    padding = [(dim.low, _exact_high(dim), 0) for dim in geometry.dims]
+    padded = lax.pad(image, jnp.zeros((), image.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
+    extents = [(dim.out - 1) * dim.stride + 1 for dim in geometry.dims]
+    sizes, strides = (image.shape[0], *extents, image.shape[-1]), (1, *geometry.each("stride"), 1)
+
+    def at(tap: Any) -> jax.Array:
+        static = isinstance(tap, int)
+        index = (np if static else jnp).unravel_index(tap, geometry.each("window"))
+        starts = [0, *(i * dim.dilation for i, dim in zip(index, geometry.dims, strict=True)), 0]
+        if static:
+            ends = [int(start) + size for start, size in zip(starts, sizes, strict=True)]
+            return lax.slice(padded, list(map(int, starts)), ends, strides)
+        block = lax.dynamic_slice(padded, [jnp.int32(start) for start in starts], sizes)
+        return lax.slice(block, [0] * image.ndim, sizes, strides)
+
+    return at
+
+
+def _exact_high(dim: Dim) -> int:
+    """The high padding that the last window just reaches."""
+    return (dim.out - 1) * dim.stride + dim.span - dim.size - dim.low

@@ -1,0 +1,77 @@
+"""The convolution on the C++ kernels (cpu/conv/). Channels last."""
+
+import math
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxops._src.backend import choice, library
+from jaxops._src.conv import passes, transposing
+from jaxops._src.conv.activations import Activation
+from jaxops._src.conv.cudnn.activation_mode import ActivationMode as Mode
+from jaxops._src.conv.geometry import Dim, Geometry
+from jaxops._src.conv.spec import ConvArgs, ConvSpec
+
+# Activation::Kind in cpu/math/activation.h, where 1 clamps.
+_KINDS = {Mode.NONE: 0, Mode.LEAKY_RELU: 2, Mode.ELU: 3, Mode.SIGMOID: 4, Mode.TANH: 5}
+_LANES = 16  # of the widest vectors
+
+
+def lacks(spec: ConvSpec, args: ConvArgs) -> str | None:
+    """The kernels are float32 only."""
+    for dtype in (args.x.dtype, spec.out_dtype):
+        if dtype != "float32":
+            return f"{dtype} (it is float32 only)"
+    return choice.needs_float32(args)
+
+
+def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
+    geometry, (x, kernel, _, _) = spec.geometry, args
+    channels = kernel.shape[-2] * geometry.groups, kernel.shape[-1]
+    if spec.transposed and channels[0] < _LANES and max(geometry.each("stride")) > 1:
+        # Too few channels to fill a vector, but the phases of the stride together do.
+        def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Array:
+            bare = ConvSpec(geometry, False, False, spec.precision, spec.out_dtype)
+            return _fused(bare, ConvArgs(image, kernel, None, None))
+
+        return passes.epilogue(spec, transposing.by_phases(forward, geometry, x, kernel), args)
+    sizes = geometry.each("size" if spec.transposed else "out")
+    shape = (x.shape[0], *sizes, channels[0 if spec.transposed else 1])
+    kind, parameters = _activation(spec.activation)
+    ints = [*_sizes(spec, x.shape[0], *channels), spec.transposed, kind]
+    return library.call("conv", [shape], args, ints, [spec.scale, spec.side_scale, *parameters])[0]
+
+
+def _kernel_gradient(spec: ConvSpec, image: jax.Array, features: jax.Array) -> jax.Array:
+    inputs, outputs = image.shape[-1], features.shape[-1]
+    shape = (*spec.geometry.each("window"), inputs // spec.geometry.groups, outputs)
+    ints = _sizes(spec, image.shape[0], inputs, outputs)
+    return library.call("conv_kernel_gradient", [shape], [image, features], ints)[0]
+
+
+def _epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if not spec.activation.monotonic:
+        dy, kept = spec.activation.backward(kept, dy), None
+    kind, parameters = _activation(Activation() if kept is None else spec.activation)
+    results = [None if kept is None else dy.shape, dy.shape[-1:]]
+    ints = [math.prod(dy.shape[:-1]), dy.shape[-1], kind]
+    dz, dbias = library.call("conv_epilogue_gradient", results, [dy, kept], ints, parameters)
+    return dy if dz is None else dz, dbias
+
+
+def _activation(activation: Activation) -> tuple[int, tuple[float, float]]:
+    if activation.bounds:
+        return 1, activation.bounds
+    return _KINDS[activation.mode], (activation.parameter, 0.0)
+
+
+def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> list[int]:
+    """`Convolution` in cpu/conv/convolution.h, which always has three dimensions."""
+    dims = (Dim(1, 1), Dim(1, 1), *spec.geometry.dims)[-3:]
+    fields = (n for d in dims for n in (d.size, d.out, d.window, d.stride, d.dilation, d.low))
+    exact = spec.precision == lax.Precision.HIGHEST
+    return [batch, spec.geometry.groups, inputs, outputs, exact, *fields]
+
+
+KERNELS = passes.Kernels(_fused, _kernel_gradient, _epilogue_gradient)

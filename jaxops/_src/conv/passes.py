@@ -1,0 +1,84 @@
+"""The forward and backward pass of the fused op, around any set of bare convolutions."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._src import checks
+from jaxops._src.backend.op import Arrays
+from jaxops._src.conv import layout, reference
+from jaxops._src.conv.activations import Activation
+from jaxops._src.conv.spec import ConvArgs, ConvSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The steps that differ between implementations and platforms."""
+
+    fused: Callable[[ConvSpec, ConvArgs], jax.Array]
+    kernel_gradient: Callable[[ConvSpec, jax.Array, jax.Array], jax.Array]  # (image, features)
+    epilogue_gradient: Callable[[ConvSpec, Any, jax.Array], tuple[jax.Array, jax.Array]]
+    channels_last: bool = True  # whether they need it
+
+
+def forward(kernels: Kernels, spec: ConvSpec, args: ConvArgs, wanted: Any) -> tuple[Arrays, Arrays]:
+    """The output, and what tells the activation's slope: the output again, or its input."""
+    inner, args = _laid_out(kernels, spec, args)
+    if not spec.activation.monotonic:
+        wide = checks.accumulator_dtype(args.x.dtype, spec.out_dtype)
+        inner = dataclasses.replace(inner, activation=Activation(), out_dtype=wide)
+    y = kept = kernels.fused(inner, args)
+    if kernels.channels_last:
+        y = kept = layout.data_out(spec, y)
+    if not spec.activation.monotonic:
+        y = reference.to_output(spec.activation(kept), spec.out_dtype)
+    if wanted is None or spec.activation == Activation():
+        return (y,), ()
+    if spec.activation.monotonic and not kernels.channels_last:
+        # Or XLA rewrites the slope in terms of the activation's input, which unfuses it.
+        y = kept = lax.optimization_barrier(y)
+    return (y,), (kept,)
+
+
+def backward(
+    kernels: Kernels, spec: ConvSpec, args: ConvArgs, wanted: Any, saved: Arrays, dy: jax.Array
+) -> ConvArgs:
+    """The gradients that are wanted."""
+    inner, args = _laid_out(kernels, spec, args)
+    outer = spec if kernels.channels_last else dataclasses.replace(spec, channels_first=False)
+    kept = layout.data_in(outer, saved[0]) if saved else None
+    dz, dbias = kernels.epilogue_gradient(inner, kept, layout.data_in(outer, dy))
+    dx = dkernel = None
+    if wanted.x:
+        adjoint = dataclasses.replace(
+            inner, transposed=not spec.transposed, activation=Activation(), out_dtype=args.x.dtype
+        )
+        dx = kernels.fused(adjoint, ConvArgs(dz, args.kernel, None, None))
+    if wanted.kernel:
+        image, features = (dz, args.x) if spec.transposed else (args.x, dz)
+        dkernel = kernels.kernel_gradient(inner, image, features) * spec.scale
+    dside = layout.data_out(outer, dz * spec.side_scale)
+    return ConvArgs(layout.data_out(outer, dx), layout.kernel_out(outer, dkernel), dbias, dside)
+
+
+def epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The gradients of the activation's input and of the bias."""
+    dz = dy.astype(checks.accumulator_dtype(dy.dtype))
+    dz = dz if kept is None else spec.activation.backward(kept, dz)
+    return dz, jnp.sum(dz, spec.other_axes)
+
+
+def epilogue(spec: ConvSpec, total: jax.Array, args: ConvArgs) -> jax.Array:
+    """Everything after the bare convolution, in `total`'s dtype."""
+    z = reference.before_activation(spec, total, args)
+    return reference.to_output(spec.activation(z), spec.out_dtype)
+
+
+def _laid_out(kernels: Kernels, spec: ConvSpec, args: ConvArgs) -> tuple[ConvSpec, ConvArgs]:
+    if not kernels.channels_last:
+        return spec, args
+    return dataclasses.replace(spec, channels_first=False), layout.args_in(spec, args)

@@ -1,0 +1,87 @@
+"""A transposed convolution as forward ones that multiply no inserted zeros. Channels last."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._src.conv.geometry import Dim, Geometry
+
+Forward = Callable[[Geometry, jax.Array, jax.Array], jax.Array]
+
+
+def by_phases(
+    forward: Forward, geometry: Geometry, features: jax.Array, kernel: jax.Array, dtype: Any = None
+) -> jax.Array:
+    """Position `m * stride + p` of the padded image sees only the taps `j * stride + p`.
+
+    So each phase p is a convolution of stride 1. Phases with equally many taps become extra
+    output channels of one convolution, and there are at most two such runs per dimension.
+    `dtype` is that of `forward`'s results, if not that of its operands.
+    """
+    dims = list(geometry.dims)
+    if any(dim.stride > 1 and dim.dilation > 1 for dim in dims):
+        features, dims = _without_stride(features, dims)
+    rank, batch, groups = len(dims), features.shape[0], geometry.groups
+    inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
+    counts = [-(-(dim.low + dim.size) // dim.stride) - dim.low // dim.stride for dim in dims]
+
+    def run(ranges: tuple[range, ...]) -> jax.Array:
+        part, sub_dims = kernel, []
+        for axis, (dim, phases, count) in enumerate(zip(dims, ranges, counts, strict=True)):
+            part = _taps_and_phases(part, 2 * axis, dim.stride, phases)
+            sub = Dim(dim.out, part.shape[2 * axis], 1, dim.dilation)
+            low = sub.span - 1 - dim.low // dim.stride
+            sub_dims.append(sub._replace(low=low, high=count + sub.span - 1 - dim.out - low))
+        taps, widths = part.shape[: 2 * rank : 2], part.shape[1 : 2 * rank : 2]
+        shape = (batch, *counts, groups, *widths, inputs)
+        if 0 in taps:
+            result = jnp.zeros(shape, dtype or features.dtype)
+        else:
+            part = part.reshape(*part.shape[:-1], groups, outputs)
+            tail = (2 * rank + 2, 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank)
+            part = part.transpose(*range(0, 2 * rank, 2), *tail)
+            part = part.reshape(*taps, outputs, groups * math.prod(widths) * inputs)
+            result = forward(Geometry(tuple(sub_dims), groups), features, part).reshape(shape)
+        paired = [axis for at in range(1, rank + 1) for axis in (at, rank + 1 + at)]
+        return result.transpose(0, *paired, rank + 1, 2 * rank + 2)
+
+    runs = [_runs(dim) for dim in dims]
+    parts = [run(ranges) for ranges in itertools.product(*runs)]
+    for axis in reversed(range(rank)):
+        step = len(runs[axis])
+        starts = range(0, len(parts), step)
+        parts = [jnp.concatenate(parts[at : at + step], 2 * axis + 2) for at in starts]
+    sizes = (count * dim.stride for count, dim in zip(counts, dims, strict=True))
+    crop = (slice(dim.low % dim.stride, dim.low % dim.stride + dim.size) for dim in dims)
+    return parts[0].reshape(batch, *sizes, groups * inputs)[:, *crop]
+
+
+def _runs(dim: Dim) -> list[range]:
+    longer = dim.window % dim.stride
+    return [run for run in (range(longer), range(longer, dim.stride)) if run]
+
+
+def _taps_and_phases(kernel: jax.Array, axis: int, stride: int, phases: range) -> jax.Array:
+    """Splits a window axis into `[taps (flipped), phases]`."""
+    shape = kernel.shape
+    taps = len(range(phases.start, shape[axis], stride))
+    padding = [(0, taps * stride - shape[axis] if at == axis else 0, 0) for at in range(len(shape))]
+    kernel = lax.pad(kernel, jnp.zeros((), kernel.dtype), padding)
+    kernel = kernel.reshape(*shape[:axis], taps, stride, *shape[axis + 1 :])
+    return jnp.flip(lax.slice_in_dim(kernel, phases.start, phases.stop, axis=axis + 1), axis)
+
+
+def _without_stride(features: jax.Array, dims: list[Dim]) -> tuple[jax.Array, list[Dim]]:
+    """Inserts the zeros after all, where a dilation would scatter the phases."""
+    gaps = [dim.stride - 1 if dim.dilation > 1 else 0 for dim in dims]
+    zero = jnp.zeros((), features.dtype)
+    features = lax.pad(features, zero, [(0, 0, gap) for gap in (0, *gaps, 0)])
+    return features, [
+        dim._replace(stride=1, high=count + dim.span - 1 - dim.size - dim.low) if gap else dim
+        for dim, gap, count in zip(dims, gaps, features.shape[1:-1], strict=True)
+    ]

@@ -1,0 +1,68 @@
+"""Convolutions in float64 NumPy, a tap at a time, and random cases."""
+
+import math
+
+import hypothesis.strategies as st
+import numpy as np
+
+from tests.support import normal
+
+ACTIVATIONS = {
+    "none": lambda z: z,
+    "sigmoid": lambda z: 1 / (1 + np.exp(-z)),
+    "relu": lambda z: np.maximum(z, 0),
+    "relu6": lambda z: np.clip(z, 0, 6),
+    "relu_x": lambda z: np.clip(z, 0, 1.3),
+    "tanh": np.tanh,
+    "band_pass": lambda z: np.clip(z, -1.3, 1.3),
+    "elu": lambda z: np.where(z > 0, z, np.expm1(np.minimum(z, 0))),
+    "leaky_relu": lambda z: np.where(z > 0, z, 0.01 * z),
+    "gelu_exact": lambda z: z * (1 + np.vectorize(math.erf)(z / 2**0.5)) / 2,
+}
+
+
+def conv(x, kernel, stride=1, padding=0, dilation=1, groups=1, output_padding=None):
+    """Channels last, with numeric padding. An `output_padding` makes it the transpose."""
+    x, kernel = np.float64(x), np.float64(kernel)
+    window, sizes = np.array(kernel.shape[:-2]), np.array(x.shape[1:-1])
+    stride, dilation = stride + 0 * window, dilation + 0 * window
+    low, high = (np.array(padding) + np.zeros((len(window), 2), int)).T
+    span, transposed = (window - 1) * dilation + 1, output_padding is not None
+    kernel = kernel.reshape(*kernel.shape[:-1], groups, -1)
+    x = x.reshape(*x.shape[:-1], groups, -1)
+    if transposed:
+        counts, full = sizes, (sizes - 1) * stride + span + output_padding
+        y = np.zeros((len(x), *full, groups, kernel.shape[-3]))
+    else:
+        counts = (sizes + low + high - span) // stride + 1
+        x = np.pad(x, [(0, 0), *zip(low, high, strict=True), (0, 0), (0, 0)])
+        y = np.zeros((len(x), *counts, groups, kernel.shape[-1]))
+    for tap in np.ndindex(*window):
+        start = tap * dilation
+        at = slice(None), *map(slice, start, start + (counts - 1) * stride + 1, stride)
+        if transposed:
+            y[at] += np.einsum("...go,igo->...gi", x, kernel[tap], optimize=True)
+        else:
+            y += np.einsum("...gi,igo->...go", x[at], kernel[tap], optimize=True)
+    y = y[:, *map(slice, low, full - high)] if transposed else y
+    return y.reshape(*y.shape[:-2], -1)
+
+
+def draw_case(draw):
+    """A generator, channels-last `x` and `kernel`, and a geometry that `conv` above accepts."""
+    rng = np.random.default_rng(draw(st.integers(0, 10**6)))
+    rank, transposed = draw(st.integers(1, 3)), draw(st.booleans())
+    kinds = [(1, 3, 5), (1, 17, 21), (19, 1, 1), (3, 1, 2), (5, 4, 4), (3, 8, 8), (2, 3, 18)]
+    groups, inputs, outputs = kinds[rng.integers(len(kinds))]
+    window, stride, dilation = (rng.integers(1, high, rank) for high in (5, 4, 3))
+    padding = rng.integers(0, 3, (rank, 2))
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    sizes = rng.integers(0, 6 if rank == 3 else 12, rank)
+    if transposed:
+        geometry["output_padding"] = rng.integers(0, np.maximum(stride, dilation))
+        sizes += padding.sum(1) // stride + 2
+    else:
+        sizes += (window - 1) * dilation + 1
+    x = normal(rng, rng.integers(1, 4), *sizes, groups * (outputs if transposed else inputs))
+    scale = (window.prod() * inputs) ** -0.5
+    return rng, x, normal(rng, *window, inputs, groups * outputs, scale=scale), geometry

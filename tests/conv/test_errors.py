@@ -1,0 +1,58 @@
+"""Bad input raises at the call, naming the argument."""
+
+import numpy as np
+import pytest
+
+import jaxops
+
+Config = jaxops.CudnnConvBackendConfig
+X, KERNEL = np.zeros((2, 8, 8, 4), np.float32), np.zeros((3, 3, 4, 6), np.float32)
+Y = np.zeros((2, 8, 8, 6), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": X[0]}, "add a batch axis"),
+        ({"x": X[..., :3]}, "x has 3 channels, but kernel reads 4"),
+        ({"x": X.transpose(0, 3, 1, 2), "kernel": KERNEL.T}, "channels_first=True"),
+        ({"kernel": KERNEL[:, :, :1], "groups": 4}, "groups=4 does not divide 6"),
+        ({"x": X.astype(np.int8)}, "both be int8"),
+        ({"x": X.astype(np.uint8)}, "x must be float"),
+        ({"bias": np.zeros(4)}, r"bias must have shape \(6,\)"),
+        ({"side_input": X}, r"side_input must have shape \(2, 8, 8, 6\)"),
+        ({"stride": 0}, "stride must be at least 1"),
+        ({"dilation": (1, 1, 1)}, "dilation must have one entry"),
+        ({"padding": "FULL"}, "padding"),
+        ({"padding": -1}, "padding must be at least 0"),
+        ({"padding": "VALID", "dilation": 4}, "kernel spans 9"),
+        ({"activation": "swish"}, "activation"),
+        ({"activation": "relu_x"}, "pass activation_bound"),
+        ({"activation": "relu", "activation_bound": 2}, "activation_bound is for"),
+        ({"activation": "relu", "config": Config()}, "not both"),
+        ({"config": Config(side_input_scale=1)}, "no side_input"),
+        ({"config": Config(), "side_input": Y}, "drop side_input"),
+        ({"config": Config().clear()}, "conv_result_scale is 0"),
+        ({"config": Config(serialized_graph="x")}, "serialized_graph"),
+        ({"config": Config(tensor_ops_enabled=False), "precision": "default"}, "contradicts"),
+        ({"out_dtype": np.int8}, "out_dtype"),
+        ({"implementation": "native", "out_dtype": np.float16}, "lacks float16"),
+    ],
+)
+def test_conv(changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxops.conv(**{"x": X, "kernel": KERNEL, **changes})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": X}, "x has 4 channels, but kernel reads 6"),
+        ({"output_padding": 1, "stride": 2}, "must be 0 with padding='SAME'"),
+        ({"output_padding": 2, "stride": 2, "padding": 1}, "less than stride"),
+        ({"padding": 5}, "crops the whole output"),
+    ],
+)
+def test_conv_transpose(changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxops.conv_transpose(**{"x": Y, "kernel": KERNEL, **changes})
