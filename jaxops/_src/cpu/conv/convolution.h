@@ -1,0 +1,50 @@
+// A convolution's sizes (as in conv/geometry.py), always in three dimensions, channels last.
+#pragma once
+
+#include "core/call.h"
+#include "math/epilogue.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+struct Dim {
+  int64_t size, out, window, stride, dilation, low;
+};
+
+// From an image of `inputs` channels to features of `outputs` channels. The kernel is
+// [taps, inputs / groups, outputs].
+struct Convolution {
+  int64_t batch, groups, inputs, outputs;
+  bool exact;  // no algorithm that rounds more than the plain sum
+  Dim dims[3];
+
+  explicit Convolution(Call& call)
+      : batch(call.next_int()),
+        groups(call.next_int(1)),
+        inputs(call.next_int(1)),
+        outputs(call.next_int(1)),
+        exact(call.next_int(0, 1)) {
+    constexpr int64_t kMost = INT32_MAX;  // so that a product of two cannot overflow
+    require(inputs % groups == 0 && outputs % groups == 0, "the groups do not divide the channels");
+    for (Dim& dim : dims) {
+      dim = {call.next_int(0, kMost), call.next_int(0, kMost), call.next_int(1, kMost),
+             call.next_int(1, kMost), call.next_int(1, kMost), call.next_int(-kMost, kMost)};
+    }
+  }
+
+  int64_t taps() const { return product({dims[0].window, dims[1].window, dims[2].window}); }
+  int64_t image_pixels() const {
+    return product({batch, dims[0].size, dims[1].size, dims[2].size});
+  }
+  int64_t feature_pixels() const { return product({batch, dims[0].out, dims[1].out, dims[2].out}); }
+  int64_t group_inputs() const { return inputs / groups; }
+  int64_t group_outputs() const { return outputs / groups; }
+};
+
+// The arrays of the convolution, or of its transpose, which reads features and writes an image.
+struct Operands {
+  bool transposed;
+  const float *source, *kernel;
+  Epilogue epilogue;
+};
+
+}  // namespace jaxops::JAXOPS_ISA

@@ -1,0 +1,84 @@
+// The three kernels that conv/native.py calls, and the method that each shape gets.
+#pragma once
+
+#include "conv/direct.h"
+#include "conv/narrow.h"
+#include "conv/winograd.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+inline Activation next_activation(Call& call) {
+  return {Activation::Kind(call.next_int(0, Activation::kTanh)), call.next_float(),
+          call.next_float()};
+}
+
+inline void conv(Call& call) {
+  const Convolution conv(call);
+  const bool transposed = call.next_int(0, 1);
+  const float scale = call.next_float(), side_scale = call.next_float();
+  const int64_t image = product({conv.image_pixels(), conv.inputs}),
+                features = product({conv.feature_pixels(), conv.outputs});
+  const int64_t written = transposed ? image : features;
+  const Operands operands{
+      transposed,
+      call.argument({transposed ? features : image}),
+      call.argument({conv.taps(), conv.group_inputs(), conv.outputs}),
+      {call.result({written}), call.argument({transposed ? conv.inputs : conv.outputs}, kOptional),
+       call.argument({written}, kOptional), scale, side_scale, next_activation(call)}};
+  if (written == 0) return;
+  if (winograd::suits(conv) && winograd::convolve(call.pool, conv, operands)) return;
+  Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
+    const auto narrow = [&](auto width) { narrow_conv<width>(call.pool, conv, operands, sweep); };
+    if (!with_narrow_groups(conv, narrow)) direct_conv(call.pool, conv, operands, sweep);
+  });
+}
+
+inline void conv_kernel_gradient(Call& call) {
+  const Convolution conv(call);
+  const float* image = call.argument({conv.image_pixels(), conv.inputs});
+  const float* features = call.argument({conv.feature_pixels(), conv.outputs});
+  float* out = call.result({conv.taps(), conv.group_inputs(), conv.outputs});
+  if (conv.image_pixels() == 0) return clear(out, conv.taps() * conv.group_inputs() * conv.outputs);
+  if (winograd::suits(conv) && winograd::kernel_gradient(call.pool, conv, image, features, out))
+    return;
+  const auto narrow = [&](auto width) {
+    narrow_kernel_gradient<width>(call.pool, conv, image, features, out);
+  };
+  if (!with_narrow_groups(conv, narrow))
+    direct_kernel_gradient(call.pool, conv, image, features, out);
+}
+
+// The gradient of the activation's input, if there is an activation, and its sum: the bias's.
+inline void conv_epilogue_gradient(Call& call) {
+  constexpr int64_t kRows = 8;  // summed in a register, while all lie in L1
+  const int64_t pixels = call.next_int(), channels = call.next_int(1);
+  const Activation activation = next_activation(call);
+  const float* dy = call.argument({pixels, channels});
+  const float* y = call.argument({pixels, channels}, kOptional);
+  float* dz = call.result({pixels, channels}, y ? kRequired : kOptional);
+  const int workers = call.pool.workers_for(16.0 * pixels * channels);
+  const int64_t parts = std::clamp<int64_t>(pixels / 256, 1, 32 * workers);
+  const PartialSums dbias(call.result({channels}), 1, channels, channels, parts);
+  parallel_for(call.pool, workers, parts, [&](int64_t part, int) {
+    const Range all = Range::part(pixels, parts, part);
+    float* total = dbias[part];
+    clear(total, channels);
+    for (int64_t first = all.begin; first < all.end; first += kRows) {
+      const int64_t end = std::min(first + kRows, all.end) * channels;
+      for (int64_t c = 0; c < channels; c += kLanes) {
+        Vec sum{};
+        for (int64_t at = first * channels + c; at < end; at += channels) {
+          Vec value = load(dy + at, channels - c);
+          if (y)
+            store(dz + at, value = activation.backward(load(y + at, channels - c), value),
+                  channels - c);
+          sum += value;
+        }
+        store(total + c, load(total + c, channels - c) + sum, channels - c);
+      }
+    }
+  });
+  dbias.add_up(call.pool);
+}
+
+}  // namespace jaxops::JAXOPS_ISA

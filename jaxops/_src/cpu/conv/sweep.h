@@ -1,0 +1,118 @@
+// Which source pixels each result pixel reads: the one loop behind every direct convolution.
+#pragma once
+
+#include "conv/convolution.h"
+#include "core/memory.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+// A convolution is one sweep. Its transpose is one for each phase of the stride, over the results
+// of that phase and the taps that reach them, so that no inserted zero is ever multiplied.
+class Sweep {
+ public:
+  static Sweep forward(const Convolution& conv) {
+    Sweep sweep(conv.batch, conv.inputs, conv.outputs);
+    for (int a = 0; a < 3; ++a) {
+      const Dim& dim = conv.dims[a];
+      sweep.axes_[a] = {dim.size, dim.out, dim.out, dim.stride, 0, 1, {}};
+      for (int64_t t = 0; t < dim.window; ++t)
+        sweep.axes_[a].taps.push_back({t, t * dim.dilation - dim.low});
+    }
+    return sweep.with_taps(conv);
+  }
+
+  template <class Body>
+  static void for_each(const Convolution& conv, bool transposed, const Body& body) {
+    if (!transposed) return body(forward(conv));
+    Sweep sweep(conv.batch, conv.outputs, conv.inputs);
+    const auto phases = [&](int a, const auto& next) {
+      const Dim& dim = conv.dims[a];
+      for (int64_t phase = 0; phase < std::min(dim.stride, dim.size); ++phase) {
+        sweep.axes_[a] = {dim.out,    dim.size, ceil_div(dim.size - phase, dim.stride), 1, phase,
+                          dim.stride, {}};
+        for (int64_t t = 0; t < dim.window; ++t) {
+          const int64_t reach = phase + dim.low - t * dim.dilation;
+          if (reach % dim.stride == 0) sweep.axes_[a].taps.push_back({t, reach / dim.stride});
+        }
+        next();
+      }
+    };
+    phases(0, [&] { phases(1, [&] { phases(2, [&] { body(sweep.with_taps(conv)); }); }); });
+  }
+
+  int64_t pixels() const { return batch_ * axes_[0].count * axes_[1].count * axes_[2].count; }
+  int64_t taps() const { return taps_.size(); }
+  int64_t kernel_tap(int64_t tap) const { return taps_[tap].index; }
+
+  // For these pixels and taps, sets pointers[(tap - taps.begin) * stride + i] to the source pixel,
+  // or to zeros in the padding. If given, offsets[i] is set to where the result goes.
+  void locate(const float* source, Range pixels, Range taps, const float** pointers, int64_t stride,
+              int64_t* offsets) const {
+    const Axis &d = axes_[0], &h = axes_[1], &w = axes_[2];
+    for (int64_t i = 0; i < pixels.size();) {  // a run along the last axis at a time
+      const int64_t line = (pixels.begin + i) / w.count, x = (pixels.begin + i) % w.count;
+      const int64_t y = line % h.count, z = line / h.count % d.count, n = line / h.count / d.count;
+      const int64_t run = std::min(w.count - x, pixels.size() - i),
+                    step = w.stride * source_channels_;
+      for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+        const int64_t* reach = taps_[tap].reach;
+        const int64_t sz = z * d.stride + reach[0], sy = y * h.stride + reach[1],
+                      sx = x * w.stride + reach[2];
+        const float** to = pointers + (tap - taps.begin) * stride + i;
+        int64_t begin = 0, end = sz >= 0 && sz < d.source && sy >= 0 && sy < h.source ? run : 0;
+        while (begin < end && sx + begin * w.stride < 0) to[begin++] = zeros_.data();
+        while (end > begin && sx + (end - 1) * w.stride >= w.source) --end;
+        const int64_t first =
+            (((n * d.source + sz) * h.source + sy) * w.source + sx) * source_channels_;
+        for (int64_t j = begin; j < end; ++j) to[j] = source + (first + j * step);
+        for (int64_t j = end; j < run; ++j) to[j] = zeros_.data();
+      }
+      const int64_t first =
+          ((n * d.result + d.first + z * d.step) * h.result + h.first + y * h.step) * w.result +
+          w.first;
+      for (int64_t j = 0; offsets && j < run; ++j)
+        offsets[i + j] = (first + (x + j) * w.step) * result_channels_;
+      i += run;
+    }
+  }
+
+ private:
+  // Result first + i * step, for i < count, reads source i * stride + reach of each tap.
+  struct Axis {
+    struct Tap {
+      int64_t index, reach;
+    };
+    int64_t source, result, count, stride, first, step;
+    std::vector<Tap> taps;
+  };
+  struct Tap {
+    int64_t index, reach[3];
+  };
+
+  Sweep(int64_t batch, int64_t source_channels, int64_t result_channels)
+      : batch_(batch),
+        source_channels_(source_channels),
+        result_channels_(result_channels),
+        zeros_(source_channels) {}
+
+  Sweep& with_taps(const Convolution& conv) {
+    taps_.clear();
+    for (const auto& d : axes_[0].taps) {
+      for (const auto& h : axes_[1].taps) {
+        for (const auto& w : axes_[2].taps) {
+          const int64_t index =
+              (d.index * conv.dims[1].window + h.index) * conv.dims[2].window + w.index;
+          taps_.push_back({index, {d.reach, h.reach, w.reach}});
+        }
+      }
+    }
+    return *this;
+  }
+
+  int64_t batch_, source_channels_, result_channels_;
+  std::vector<float> zeros_;
+  Axis axes_[3];
+  std::vector<Tap> taps_;
+};
+
+}  // namespace jaxops::JAXOPS_ISA

@@ -1,0 +1,46 @@
+// Choosing an instruction set, and running a kernel on it.
+#include <atomic>
+#include <exception>
+
+#include "core/call.h"
+#include "core/memory.h"
+
+namespace jaxops {
+
+// kernels.cc, compiled once into each of these namespaces.
+namespace baseline {
+void run(std::string_view, Call&);
+}
+namespace avx2 {
+void run(std::string_view, Call&);
+}
+namespace avx512 {
+void run(std::string_view, Call&);
+}
+
+static std::atomic<void (*)(std::string_view, Call&)> selected{baseline::run};
+
+int select_isa([[maybe_unused]] int cap) {
+#ifdef JAXOPS_X86
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const int isa = cap >= 2 && has_avx512 ? 2 : cap >= 1 && has_avx2 ? 1 : 0;
+  selected = isa == 2 ? avx512::run : isa == 1 ? avx2::run : baseline::run;
+  return isa;
+#else
+  return 0;
+#endif
+}
+
+std::string run(std::string_view kernel, Call& call) {
+  for (const Buffer& result : call.results) prefer_huge_pages(result.data, 4 * result.size);
+  try {
+    selected.load()(kernel, call);
+    return {};
+  } catch (const std::exception& error) {
+    return "jaxops kernel " + std::string(kernel) + ": " + error.what();
+  }
+}
+
+}  // namespace jaxops

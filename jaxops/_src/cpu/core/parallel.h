@@ -1,0 +1,46 @@
+// The one parallel loop.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+
+namespace jaxops {
+
+// Threads lent by the caller. A scheduled task may start late, or only after the loop has ended.
+struct Pool {
+  int threads = 1;
+  std::function<void(std::function<void()>)> schedule;
+
+  // How many workers repay being woken for this many multiply-adds.
+  int workers_for(double work) const {
+    return static_cast<int>(std::clamp(work / 1e6, 1.0, static_cast<double>(std::max(threads, 1))));
+  }
+};
+
+using PhaseBody = std::function<void(int64_t phase, int64_t task, int worker)>;
+
+// Runs every task of each phase before any of the next. `worker` is below `workers`, and no two
+// threads hold the same one, so it can index scratch memory. Results must not depend on it.
+void parallel_phases(const Pool& pool, int workers, int64_t phases, int64_t tasks,
+                     const PhaseBody& body);
+
+template <class Body>
+void parallel_for(const Pool& pool, int workers, int64_t tasks, const Body& body) {
+  parallel_phases(pool, workers, 1, tasks,
+                  [&](int64_t, int64_t task, int worker) { body(task, worker); });
+}
+
+// One of `parts` nearly equal parts of [0, size).
+struct Range {
+  int64_t begin, end;
+
+  static Range part(int64_t size, int64_t parts, int64_t index) {
+    const int64_t each = size / parts, extra = size % parts;
+    const int64_t begin = index * each + std::min(index, extra);
+    return {begin, begin + each + (index < extra)};
+  }
+  int64_t size() const { return end - begin; }
+};
+
+}  // namespace jaxops

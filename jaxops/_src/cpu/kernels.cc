@@ -1,0 +1,27 @@
+// Every kernel, compiled once per instruction set into the namespace JAXOPS_ISA.
+#include "conv/entry.h"
+#include "losses/cross_entropy.h"
+#include "rnn/backward.h"
+#include "rnn/forward.h"
+#include "rnn/gradients.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+void run(std::string_view name, Call& call) {
+  constexpr std::pair<std::string_view, void (*)(Call&)> kKernels[] = {
+      {"conv", conv},
+      {"conv_epilogue_gradient", conv_epilogue_gradient},
+      {"conv_kernel_gradient", conv_kernel_gradient},
+      {"cross_entropy", cross_entropy},
+      {"rnn_backward_input", rnn_backward_input},
+      {"rnn_backward_steps", rnn_backward_steps},
+      {"rnn_backward_weights", rnn_backward_weights},
+      {"rnn_forward", rnn_forward},
+  };
+  for (const auto& [key, kernel] : kKernels) {
+    if (key == name) return kernel(call);
+  }
+  require(false, "there is no such kernel");
+}
+
+}  // namespace jaxops::JAXOPS_ISA

@@ -1,0 +1,142 @@
+// Cross-entropy over logits [outer, classes, inner]: by rows, or across the inner positions.
+#pragma once
+
+#include "core/call.h"
+#include "core/memory.h"
+#include "losses/softmax.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+class CrossEntropy {
+ public:
+  explicit CrossEntropy(Call& call) : pool_(call.pool) {
+    const int64_t V = call.next_int(1, INT32_MAX - kLanes);
+    inner_ = call.next_int();
+    options_ = {V, call.next_float(), call.next_float(), call.next_float()};
+    outer_ = inner_ ? call.next_argument_size() / product({V, inner_}) : 0;
+    logits_ = call.argument({outer_, V, inner_});
+    labels_ = call.argument<int32_t>({outer_, inner_}, kOptional);
+    probabilities_ = call.argument({outer_, V, inner_}, labels_ || !outer_ ? kOptional : kRequired);
+    weight_ = call.argument({outer_, inner_});
+    label_weight_ = call.argument({outer_, inner_});
+    // Under vmap, each mapped example brings its own class weights.
+    weight_sets_ = call.next_argument_size() / V;
+    class_weights_ =
+        call.argument({weight_sets_, V}, call.next_argument_size() ? kRequired : kOptional);
+    require(!class_weights_ || outer_ % weight_sets_ == 0,
+            "the class weights do not fit the batch");
+    for (int i = 0; i < 5; ++i)
+      moments_[i] = call.result({outer_, inner_}, i < 3 ? kRequired : kOptional);
+    gradient_ = call.result({outer_, V, inner_}, kOptional);
+  }
+
+  void run() const {
+    const bool plain = !probabilities_ && options_.smoothing == 0 && options_.cap == 0;
+    const int workers = pool_.workers_for(30.0 * outer_ * inner_ * (options_.classes + kLanes));
+    if (inner_ == 1) plain ? by_rows<true>(workers) : by_rows<false>(workers);
+    else plain ? by_pixels<true>(workers) : by_pixels<false>(workers);
+  }
+
+ private:
+  template <class T>
+  static T* shifted(T* optional, int64_t by) {
+    return optional ? optional + by : nullptr;
+  }
+  const float* class_weights(int64_t outer) const {
+    return class_weights_ ? class_weights_ + outer / (outer_ / weight_sets_) * options_.classes
+                          : nullptr;
+  }
+  JAXOPS_INLINE void record(const Moments& m, int64_t at, int64_t lanes) const {
+    const Vec values[] = {m.peak, m.rest, m.picked, m.gap, m.mass};
+    JAXOPS_UNROLL for (int i = 0; i < 5; ++i) {
+      if (!moments_[i]) continue;
+      if (lanes == 1) moments_[i][at] = values[i][0];
+      else store(moments_[i] + at, values[i], lanes);
+    }
+  }
+
+  template <bool Plain>
+  void by_rows(int workers) const {
+    const int64_t tasks = std::min<int64_t>(outer_, 16 * workers);
+    parallel_for(
+        pool_, workers, tasks, [&](int64_t task, int) __attribute__((flatten)) {
+          const Range rows = Range::part(outer_, tasks, task);
+          const LossOptions options = options_;
+          for (int64_t row = rows.begin; row < rows.end; ++row) {
+            const int64_t at = row * options.classes;
+            const Softmax<true> softmax{options,
+                                        logits_ + at,
+                                        shifted(probabilities_, at),
+                                        class_weights(row),
+                                        shifted(gradient_, at),
+                                        Ints{} + (labels_ ? labels_[row] : 0),
+                                        splat(weight_[row]),
+                                        splat(label_weight_[row])};
+            record(softmax.run<Plain>(), row, 1);
+          }
+        });
+  }
+
+  // A pixel's classes lie a plane apart, often in one cache set. So a run of pixels is staged,
+  // a vector's classes together, and memory is only ever read and written in long runs.
+  template <bool Plain>
+  void by_pixels(int workers) const {
+    const int64_t V = options_.classes, column = (V | 1) * kLanes;
+    const int64_t vectors = std::clamp<int64_t>((1 << 15) / column, 1, 64), run = vectors * kLanes;
+    const int64_t runs = ceil_div(inner_, run);
+    const Scratch<> staged(vectors * column, 3 * workers);
+    parallel_for(
+        pool_, workers, outer_ * runs, [&](int64_t task, int worker) __attribute__((flatten)) {
+          const int64_t outer = task / runs, first = task % runs * run,
+                        count = std::min(run, inner_ - first);
+          float *logits = staged[3 * worker], *probabilities = staged[3 * worker + 1],
+                *gradient = staged[3 * worker + 2];
+          const LossOptions options = options_;
+          const auto each = [&](auto move) {
+            for (int64_t c = 0; c < V; ++c) {
+              const int64_t plane = (outer * V + c) * inner_ + first;
+              for (int64_t p = 0, at = c * kLanes; p < count; p += kLanes, at += column)
+                move(plane + p, at, count - p);
+            }
+          };
+          const auto stage = [&](float* to, const float* from) {
+            each([=](int64_t far, int64_t near, int64_t lanes) {
+              store(to + near, load(from + far, lanes));
+            });
+          };
+          stage(logits, logits_);
+          if (probabilities_) stage(probabilities, probabilities_);
+          for (int64_t p = 0, near = 0; p < count; p += kLanes, near += column) {
+            const int64_t at = outer * inner_ + first + p,
+                          lanes = std::min<int64_t>(kLanes, count - p);
+            Ints labels{};
+            if (labels_)
+              std::memcpy(&labels, labels_ + at, lanes == kLanes ? sizeof(Ints) : 4 * lanes);
+            const Softmax<false> softmax{options,
+                                         logits + near,
+                                         probabilities_ ? probabilities + near : nullptr,
+                                         class_weights(outer),
+                                         gradient_ ? gradient + near : nullptr,
+                                         labels,
+                                         load(weight_ + at, lanes),
+                                         load(label_weight_ + at, lanes)};
+            record(softmax.run<Plain>(), at, lanes);
+          }
+          if (float* to = gradient_)
+            each([=](int64_t far, int64_t near, int64_t lanes) {
+              store(to + far, load(gradient + near), lanes);
+            });
+        });
+  }
+
+  const Pool& pool_;
+  LossOptions options_;
+  int64_t outer_, inner_, weight_sets_;
+  const float *logits_, *probabilities_, *weight_, *label_weight_, *class_weights_;
+  const int32_t* labels_;
+  float *moments_[5], *gradient_;
+};
+
+inline void cross_entropy(Call& call) { CrossEntropy(call).run(); }
+
+}  // namespace jaxops::JAXOPS_ISA

@@ -1,0 +1,78 @@
+// The right-hand matrix of a product, laid out in the order that the product reads it.
+#pragma once
+
+#include "core/memory.h"
+#include "math/simd.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+// The register tile: it leaves a register for each vector of a panel's row, and one to spare.
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanel = kTileVectors * kLanes;
+
+// A view of `depth` rows of `vectors` vectors, as contiguous panels of kTileVectors vectors.
+struct Packed {
+  float* data;
+  int64_t depth, vectors;
+
+  static int64_t size(int64_t depth, int64_t vectors) { return depth * vectors * kLanes; }
+
+  // The vectors in the panel that holds this one.
+  int64_t panel_vectors(int64_t vector) const {
+    return std::min<int64_t>(kTileVectors, vectors - vector / kTileVectors * kTileVectors);
+  }
+  float* at(int64_t row, int64_t vector) const {
+    const int64_t inside = vector % kTileVectors;
+    return data + ((vector - inside) * depth + row * panel_vectors(vector) + inside) * kLanes;
+  }
+
+  // Sets one whole row from `columns` contiguous values.
+  JAXOPS_INLINE void set_row(int64_t row, const float* from, int64_t columns) const {
+    for (int64_t first = 0; first < vectors; first += kTileVectors) {
+      float* to = at(row, first);
+      for (int64_t v = 0, count = panel_vectors(first); v < count; ++v) {
+        const int64_t column = (first + v) * kLanes;
+        store(to + v * kLanes, load(from + column, columns - column));
+      }
+    }
+  }
+
+  // Sets `rows` rows of one vector from from[row * stride + lane], for `lanes` lanes.
+  void set(int64_t row, int64_t rows, int64_t vector, const float* from, int64_t stride,
+           int64_t lanes) const {
+    float* to = at(row, vector);
+    const int64_t step = panel_vectors(vector) * kLanes;
+    for (int64_t k = 0; k < rows; ++k) store(to + k * step, load(from + k * stride, lanes));
+  }
+
+  // The same from from[lane * stride + row].
+  void set_transposed(int64_t row, int64_t rows, int64_t vector, const float* from, int64_t stride,
+                      int64_t lanes) const {
+    float* to = at(row, vector);
+    const int64_t step = panel_vectors(vector) * kLanes;
+    for (int64_t k = 0; k < rows; k += kLanes) {
+      Vec block[kLanes];
+      JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
+        block[i] = i < lanes ? load(from + i * stride + k, rows - k) : Vec{};
+      }
+      transpose(block);
+      JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (k + i < rows) store(to + (k + i) * step, block[i]);
+      }
+    }
+  }
+};
+
+// Memory for `count` packed matrices of one shape.
+class PackedMatrices {
+ public:
+  // The spare line keeps matrices from all falling into the same cache sets.
+  PackedMatrices(int64_t count, int64_t depth, int64_t vectors)
+      : memory_(Packed::size(depth, vectors) + 16, count), depth_(depth), vectors_(vectors) {}
+  Packed operator[](int64_t index) const { return {memory_[index], depth_, vectors_}; }
+
+ private:
+  Scratch<> memory_;
+  int64_t depth_, vectors_;
+};
+
+}  // namespace jaxops::JAXOPS_ISA

@@ -1,0 +1,83 @@
+// The one matrix product. Its left side is read through pointers, so a row can be gathered from
+// anywhere: a sequence's live rows, or the pixels under a convolution's window.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/parallel.h"
+#include "math/epilogue.h"
+#include "math/packed.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+// Row i is `segments` runs of `depth` values: pointers[segment * stride + i][shift + k * step].
+struct Left {
+  const float* const* pointers;
+  int64_t rows, depth;
+  int64_t segments = 1, stride = 0, shift = 0, step = 1;
+};
+
+template <int Rows, int Vectors>
+void multiply_tile(const Left& left, int64_t row, const float* panel, const Epilogue& epilogue,
+                   const int64_t* offsets, int64_t column, int64_t width) {
+  Vec sums[Rows][Vectors];
+  JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) {
+    JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] = Vec{};
+  }
+  const int64_t step = left.step, end = left.shift + left.depth * step;
+  for (int64_t segment = 0; segment < left.segments; ++segment) {
+    const float* a[Rows];
+    JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) a[i] =
+        left.pointers[segment * left.stride + row + i];
+    for (int64_t k = left.shift; k != end; k += step, panel += Vectors * kLanes) {
+      Vec b[Vectors];
+      JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) b[v] = load(panel + v * kLanes);
+      JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) {
+        const Vec value = splat(a[i][k]);
+        JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] += value * b[v];
+      }
+    }
+  }
+  epilogue.finish(sums, offsets + row, column, width);
+}
+
+template <int... I>
+constexpr auto tile_table(std::integer_sequence<int, I...>) {
+  return std::array{multiply_tile<I / kTileVectors + 1, I % kTileVectors + 1>...};
+}
+
+// Writes the given columns of left * right, with row i at offsets[i]. They must begin at a panel,
+// and end at one or in the last vector.
+inline void multiply(const Left& left, const Packed& right, Range columns, const Epilogue& epilogue,
+                     const int64_t* offsets) {
+  static constexpr auto kTiles =
+      tile_table(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+  for (int64_t column = columns.begin; column < columns.end; column += kPanel) {
+    const int64_t vector = column / kLanes, vectors = right.panel_vectors(vector);
+    const float* panel = right.at(0, vector);
+    for (int64_t row = 0; row < left.rows;) {
+      // A tile of one or two rows would wait on its own sums, so the last two share evenly.
+      const int64_t rest = left.rows - row;
+      const int64_t rows = rest <= kTileRows ? rest : std::min<int64_t>(kTileRows, (rest + 1) / 2);
+      kTiles[(rows - 1) * kTileVectors + vectors - 1](left, row, panel, epilogue, offsets, column,
+                                                      columns.end - column);
+      row += rows;
+    }
+  }
+}
+
+// Part `index` of `columns`, cut between panels.
+inline Range panel_range(int64_t columns, int64_t parts, int64_t index) {
+  const Range panels = Range::part(ceil_div(columns, kPanel), parts, index);
+  return {std::min(panels.begin * kPanel, columns), std::min(panels.end * kPanel, columns)};
+}
+
+// The offsets of `rows` rows that lie `stride` apart.
+inline std::vector<int64_t> even_offsets(int64_t rows, int64_t stride) {
+  std::vector<int64_t> offsets(rows);
+  for (int64_t i = 0; i < rows; ++i) offsets[i] = i * stride;
+  return offsets;
+}
+
+}  // namespace jaxops::JAXOPS_ISA

@@ -1,0 +1,144 @@
+// A recurrent layer's sizes and layouts (as in rnn/layer.py), and how its work is shared out.
+#pragma once
+
+#include <numeric>
+
+#include "core/call.h"
+#include "math/product.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+enum class Cell { kLstm, kGru, kTanh, kRelu };
+
+// A *step* counts in the order of processing: in reverse, step s reads time T - 1 - s.
+struct Layer {
+  Cell cell;
+  int64_t steps, rows, inputs, hidden, directions;
+  bool reverse, time_major;
+  const int32_t *lengths, *resets;
+
+  explicit Layer(Call& call)
+      : cell(Cell(call.next_int(0, 3))),
+        steps(call.next_int()),
+        rows(call.next_int()),
+        inputs(call.next_int(1)),
+        hidden(call.next_int(1)),
+        directions(call.next_int(1, 2)),
+        reverse(call.next_int(0, 1)),
+        time_major(call.next_int(0, 1)),
+        lengths(call.argument<int32_t>({rows}, kOptional)),
+        resets(call.argument<int32_t>({steps, rows}, kOptional)) {}
+
+  // In units of `hidden`: the gates, the values kept per step, and the deltas per step.
+  int gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
+  int kept() const { return cell == Cell::kLstm ? 5 : cell == Cell::kGru ? 4 : 1; }
+  int deltas() const { return gates() == 1 ? 1 : 4; }
+  int64_t width() const { return gates() * hidden; }
+  int64_t cell_state() const { return cell == Cell::kLstm ? hidden : 0; }
+  // A GRU has two deltas for n: the input's, and then the recurrent one.
+  int recurrent_delta(int gate) const { return cell == Cell::kGru && gate == 2 ? 3 : gate; }
+
+  bool reversed(int64_t direction) const { return direction == 1 || reverse; }
+  int64_t time(int64_t direction, int64_t step) const {
+    return reversed(direction) ? steps - 1 - step : step;
+  }
+  int64_t length(int64_t row) const {
+    return lengths ? std::clamp<int64_t>(lengths[row], 0, steps) : steps;
+  }
+  // The index of a vector in x or y, and in the arrays that the passes exchange.
+  int64_t position(int64_t time, int64_t row) const {
+    return time_major ? time * rows + row : row * steps + time;
+  }
+  int64_t slot(int64_t direction, int64_t step, int64_t row) const {
+    return (step * directions + direction) * rows + row;
+  }
+
+  bool live(int64_t direction, int64_t step, int64_t row) const {
+    return step >= 0 && step < steps && time(direction, step) < length(row);
+  }
+  // Whether the state is zeroed before this live step.
+  bool fresh(int64_t direction, int64_t step, int64_t row) const {
+    const int64_t boundary = time(direction, step) + reversed(direction);
+    return resets && boundary < length(row) && resets[position(boundary, row)];
+  }
+  double work() const { return 1.0 * steps * rows * directions * width(); }
+};
+
+// Cuts the recurrence into tasks. Directions and groups of rows run from start to end with no
+// barrier. Only where those are too few are the hidden units sliced too, with one each step.
+class Schedule {
+ public:
+  static constexpr int64_t kMostRows = 96;
+
+  struct Task {
+    int64_t direction, team;  // a team is the tasks that share a direction and rows
+    const int64_t* rows;      // longest first, so that the live ones are a prefix
+    int64_t count;
+    Range units;
+  };
+
+  Schedule(const Layer& layer, const Pool& pool)
+      : layer_(layer),
+        pool_(pool),
+        workers_(pool.workers_for(layer.work() * (layer.hidden + 32))),
+        order_(layer.rows) {
+    constexpr int64_t kCachedWeights = 1 << 17, kWeightsPerSlice = 1 << 15;
+    const int64_t wanted = ceil_div(workers_, layer.directions),
+                  weights = layer.hidden * layer.width();
+    // Every group reads all the weights at every step: from beyond L2, that needs rows to pay.
+    int64_t groups =
+        std::clamp<int64_t>(layer.rows / (weights > kCachedWeights ? 12 : 1), 1, wanted);
+    slices_ = std::clamp<int64_t>(
+        std::min(weights / kWeightsPerSlice, ceil_div(layer.hidden, kPanel)), 1, wanted / groups);
+    groups *= std::max<int64_t>(ceil_div(layer.rows, groups * kMostRows), 1);
+
+    std::iota(order_.begin(), order_.end(), 0);
+    std::stable_sort(order_.begin(), order_.end(),
+                     [&](int64_t a, int64_t b) { return layer.length(a) > layer.length(b); });
+    int64_t total = 0, seen = 0, group = 0;
+    for (int64_t row : order_) total += layer.length(row) + 1;
+    for (int64_t i = 0; i < layer.rows; ++i) {  // equal shares of the real steps
+      const int64_t cost = layer.length(order_[i]) + 1;
+      const int64_t share = (2 * seen + cost) * groups / (2 * total);
+      if (i == 0 || share != group || i - starts_.back() == kMostRows) starts_.push_back(i);
+      group = share, seen += cost;
+      most_rows_ = std::max(most_rows_, i + 1 - starts_.back());
+    }
+    starts_.push_back(layer.rows);
+  }
+
+  int64_t teams() const { return layer_.directions * (starts_.size() - 1); }
+  int64_t most_rows() const { return most_rows_; }
+
+  // Calls body(task, phase) for each phase in order. Units are sliced between panels.
+  template <class Body>
+  void run(int64_t phases, const Body& body) const {
+    const bool sliced = slices_ > 1;
+    parallel_phases(pool_, workers_, sliced ? phases : 1, teams() * slices_,
+                    [&](int64_t phase, int64_t index, int) {
+                      const int64_t team = sliced ? index % teams() : index,
+                                    groups = starts_.size() - 1, group = team % groups;
+                      const Task task{team / groups, team, order_.data() + starts_[group],
+                                      starts_[group + 1] - starts_[group],
+                                      panel_range(layer_.hidden, slices_, index / teams())};
+                      for (int64_t end = sliced ? phase + 1 : phases; phase < end; ++phase)
+                        body(task, phase);
+                    });
+  }
+
+  // How many of a task's rows are live at this step.
+  int64_t live_rows(const Task& task, int64_t step) const {
+    int64_t count = task.count;
+    while (count > 0 && !layer_.live(task.direction, step, task.rows[count - 1])) --count;
+    return count;
+  }
+
+ private:
+  const Layer& layer_;
+  const Pool& pool_;
+  int workers_;
+  int64_t slices_, most_rows_ = 1;
+  std::vector<int64_t> order_, starts_;
+};
+
+}  // namespace jaxops::JAXOPS_ISA

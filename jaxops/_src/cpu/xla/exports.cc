@@ -1,0 +1,61 @@
+// The library's C interface, and the one handler that XLA calls.
+#include "core/call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace {
+
+namespace ffi = xla::ffi;
+
+// Raise it, here and in backend/library.py, when a kernel's arguments change.
+constexpr int kInterface = 1;
+
+jaxops::Buffer describe(const ffi::AnyBuffer& buffer) {
+  const bool integer = buffer.element_type() == ffi::DataType::S32;
+  jaxops::require(integer || buffer.element_type() == ffi::DataType::F32,
+                  "jaxops kernels take only float32 and int32 buffers");
+  return {buffer.untyped_data(), static_cast<int64_t>(buffer.element_count()), integer};
+}
+
+ffi::Error handle(ffi::ThreadPool pool, std::string_view kernel, ffi::Span<const int64_t> ints,
+                  ffi::Span<const float> floats, ffi::RemainingArgs arguments,
+                  ffi::RemainingRets results) try {
+  jaxops::Call call;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    auto buffer = arguments.get<ffi::AnyBuffer>(i);
+    if (!buffer.has_value()) return buffer.error();
+    call.arguments.push_back(describe(*buffer));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto buffer = results.get<ffi::AnyBuffer>(i);
+    if (!buffer.has_value()) return buffer.error();
+    call.results.push_back(describe(**buffer));
+  }
+  call.ints.assign(ints.begin(), ints.end());
+  call.floats.assign(floats.begin(), floats.end());
+  call.pool.threads = static_cast<int>(pool.num_threads());
+  call.pool.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  const std::string error = jaxops::run(kernel, call);
+  return error.empty() ? ffi::Error::Success() : ffi::Error::InvalidArgument(error);
+} catch (const std::exception& error) {
+  return ffi::Error::InvalidArgument(error.what());
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_handler, handle,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<std::string_view>("kernel")
+                                  .Attr<ffi::Span<const int64_t>>("ints")
+                                  .Attr<ffi::Span<const float>>("floats")
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
+extern "C" int jaxops_interface() { return kInterface; }
+extern "C" int jaxops_ffi_major() { return XLA_FFI_API_MAJOR; }
+extern "C" int jaxops_ffi_minor() { return XLA_FFI_API_MINOR; }
+extern "C" int jaxops_select_isa(int cap) { return jaxops::select_isa(cap); }
+
+#pragma GCC visibility pop
