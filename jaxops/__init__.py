@@ -1,5 +1,8 @@
 """Fast fused losses, convolutions, recurrent networks and RMSProp for JAX."""
 
+import importlib as _importlib
+import typing as _typing
+
 from jaxops import interop
 from jaxops._src.conv.api import conv, conv_transpose
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode
@@ -22,6 +25,8 @@ from jaxops._src.rnn.config import RnnConfig
 from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
 from jaxops._src.rnn.params import init_rnn
 from jaxops._src.rnn.split import rnn_backward_data, rnn_backward_weights, rnn_forward
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ActivationMode",
@@ -50,3 +55,13 @@ __all__ = [
     "softmax_cross_entropy",
     "spatial_softmax_with_loss",
 ]
+
+if _typing.TYPE_CHECKING:
+    from jaxops import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports `jaxops.nnx` on first use, so that `import jaxops` does not import flax."""
+        if name == "nnx":
+            return _importlib.import_module("jaxops.nnx")
+        raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
