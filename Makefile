@@ -1,0 +1,85 @@
+# Each target creates the environment it needs. `make help` lists them.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+SANITIZED := build/sanitized/runner
+CPP := CMakeLists.txt $(shell find jaxops/_src/cpu -type f)
+# The value tests of the three families, on the C++ kernels.
+KERNEL_TESTS := -m "native and not slow" tests/conv tests/losses tests/rnn
+RUNNER_TESTS := -m "native and not slow" -k "not one_trip" \
+	tests/conv/test_values.py tests/losses/test_softmax.py tests/rnn/test_values.py
+
+.PHONY: help demo test test-isas test-sanitizers test-aarch64 test-accelerators test-slow \
+	test-notebooks test-installs lint notebooks benchmark torch
+.PRECIOUS: .venv/with-%
+
+help:
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 20
+
+demo: .venv/with-examples ## train a model that reads lines of handwritten digits
+	$(BIN)/python examples/read_digits.py
+
+test: .venv/with-test ## the suite and the docs' examples; with PyTorch's too after `make torch`
+	$(PYTEST)
+
+torch: .venv/with-torch ## add PyTorch to .venv
+
+test-isas: .venv/with-test ## the kernels' tests on the instruction sets below the best
+	JAXOPS_MAX_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
+	JAXOPS_MAX_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
+
+test-sanitizers: .venv/with-test ## the kernels under AddressSanitizer and UBSan, on 1 to 64 threads
+	cmake -B build/sanitized -DJAXOPS_RUNNER=ON \
+		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	cmake --build build/sanitized --parallel
+	JAXOPS_TEST_RUNNERS="$(SANITIZED) 2 64,$(SANITIZED) 1 3,$(SANITIZED) 0 1" \
+		$(PYTEST) $(RUNNER_TESTS)
+
+test-aarch64: .venv/with-test ## the kernels on Arm, emulated; needs g++-aarch64-linux-gnu, qemu-user
+	cmake -B build/aarch64 -DJAXOPS_RUNNER=ON -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/aarch64 --parallel
+	JAXOPS_TEST_RUNNERS="qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/runner 0 3" \
+		$(PYTEST) $(RUNNER_TESTS)
+
+test-accelerators: .venv-accelerators/ready ## compile for a described H100 and TPU v5e (Linux)
+	tests/accelerators/run.sh .venv-accelerators/bin/python -q
+
+test-slow: .venv/with-test ## more than 2^31 logits; needs 20 GiB of memory
+	$(BIN)/python -m pytest -q -m slow
+
+test-notebooks: .venv/with-examples .venv/with-notebooks .venv/with-torch ## execute the notebooks
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute \
+		--output-dir build/notebooks notebooks/*.ipynb
+
+test-installs: .venv/ready ## install from a wheel and a git URL, with and without a compiler
+	tests/installs.sh $(BIN)/python
+
+lint: .venv/with-lint ## ruff on all code, mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: .venv/with-examples .venv/with-notebooks .venv/with-torch ## open them in JupyterLab
+	$(BIN)/pip install -q jupyterlab
+	$(BIN)/jupyter lab notebooks
+
+benchmark: .venv/with-test .venv/with-torch ## time jaxops beside its peers; ARGS=--help
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/ready: pyproject.toml $(CPP)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+# Naming an extra to pip would compile the library again, so this reads its list instead.
+.venv/with-%: .venv/ready
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+		print(*project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/pip install -q -r $@.txt
+	touch $@
+
+.venv-accelerators/ready: tests/accelerators/requirements.txt
+	$(PYTHON) -m venv .venv-accelerators
+	.venv-accelerators/bin/pip install -q -r $<
+	touch $@
