@@ -1,0 +1,72 @@
+"""Times jaxops beside its peers, on JAX's default device, after checking that they agree."""
+
+import argparse
+import json
+import os
+import pathlib
+import re
+import sys
+from typing import Any
+
+# PyTorch needs some of a GPU's memory too.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+from benchmarks import contenders, conv, losses, report, rmsprop, rnn, shapes, timing
+from jaxops.__main__ import describe
+
+_JOBS: dict[type, Any] = {
+    shapes.Rnn: rnn.jobs,
+    shapes.Conv: conv.jobs,
+    shapes.Loss: losses.jobs,
+    shapes.LinearLoss: losses.linear_jobs,
+    shapes.Optimizer: rmsprop.jobs,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("families", nargs="*", help=f"any of {', '.join(shapes.FAMILIES)}")
+    parser.add_argument("--shapes", default="", metavar="REGEX", help="only shapes so named")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="only these, beside jaxops")
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
+    parser.add_argument("--json", type=pathlib.Path, metavar="FILE", help="also write JSON here")
+    options = parser.parse_args()
+    if unknown := set(options.families) - set(shapes.FAMILIES):
+        parser.error(f"no family is called {unknown.pop()!r}; use {', '.join(shapes.FAMILIES)}")
+    chosen = [
+        (family, name, shape)
+        for family in options.families or shapes.FAMILIES
+        for name, shape in shapes.FAMILIES[family].items()
+        if re.search(options.shapes, name)
+    ]
+    if not chosen or options.rounds < 1:
+        parser.error("nothing to time: --shapes matches no name, or --rounds is below 1")
+
+    machine, ceilings, rows = _machine(), timing.ceilings(), []
+    only = options.only and {"jaxops", *options.only}
+    for index, (family, name, shape) in enumerate(chosen):
+        print(f"[{index + 1}/{len(chosen)}] {family}: {name}", file=sys.stderr, flush=True)
+        for job in _JOBS[type(shape)](shape):
+            row = {"family": family, "shape": name, "mode": job.mode, "rivals": job.rivals}
+            row |= {"flops": job.flops, "bytes": job.bytes_moved}
+            rows.append(row | {"contenders": timing.measure(job, options.rounds, only)})
+
+    print(machine)
+    print(f"ceilings: {ceilings['flops'] / 1e9:.0f} GFLOP/s, {ceilings['bytes'] / 1e9:.0f} GB/s")
+    for family in dict.fromkeys(row["family"] for row in rows):
+        table = report.family_table([row for row in rows if row["family"] == family], ceilings)
+        print(f"\n### {family}\n\n{table}")
+    print(f"\n### Summary\n\n{report.summary_table(rows)}")
+    if options.json:
+        results = {"machine": machine, "ceilings": ceilings, "rows": rows}
+        options.json.write_text(json.dumps(results, indent=1))
+
+
+def _machine() -> str:
+    peers = {name: contenders.optional(name) for name in ("torch", "onnxruntime", "flax")}
+    found = (f"{name} {peer.__version__ if peer else 'is absent'}" for name, peer in peers.items())
+    return f"{describe()}\ncores: {os.cpu_count()}\npeers: {', '.join(found)}"
+
+
+if __name__ == "__main__":
+    main()

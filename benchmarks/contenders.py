@@ -1,0 +1,89 @@
+"""What gets timed: one framework's way to do one job."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@dataclasses.dataclass
+class Contender:
+    run: Callable[[], Any]  # returns once the work is done
+    arrays: Callable[[Any], Sequence[Any]]  # from a result, in the layout that the job compares
+    scratch_bytes: int | None = None
+    compile_seconds: float | None = None
+
+
+@dataclasses.dataclass
+class Job:
+    """Ways to do the same work, built on demand. A builder returns None if it cannot run here."""
+
+    mode: str
+    builders: dict[str, Callable[[], Contender | None]]
+    rivals: tuple[str, ...]  # jaxops is measured against the fastest of these
+    flops: float = 0
+    bytes_moved: float = 0
+    tolerance: float = 1e-4  # of the difference's norm, relative to the result's
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def optional(name: str) -> Any:
+    """A peer's module, or None if it is not installed."""
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def random(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def from_jax(fun: Callable[..., Any], *args: Any, arrays: Any = jax.tree.leaves) -> Contender:
+    args = jax.block_until_ready(jax.device_put(args))
+    jitted, start = jax.jit(fun), time.perf_counter()
+    compiled = jitted.lower(*args).compile()
+    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    scratch = memory and memory.temp_size_in_bytes
+    return Contender(lambda: jax.block_until_ready(compiled(*args)), arrays, scratch, seconds)
+
+
+def with_gradients(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`(cotangent, *args) -> (fun(*args), the gradients of all args)`."""
+
+    def train(cotangent: Any, *args: Any) -> Any:
+        y, pullback = jax.vjp(fun, *args)
+        return y, pullback(cotangent)
+
+    return train
+
+
+def needs_torch(build: Callable[..., Contender | None]) -> Callable[..., Contender | None]:
+    """Passes `torch` and a function that makes its tensors, if it can use JAX's kind of device."""
+
+    @functools.wraps(build)
+    def guarded(*args: Any) -> Contender | None:
+        torch = optional("torch")
+        if torch is None or not (on_cpu() or torch.cuda.is_available()):
+            return None
+        torch.backends.cudnn.benchmark = True
+        device = "cpu" if on_cpu() else "cuda"
+        return build(torch, lambda array: torch.tensor(np.asarray(array), device=device), *args)
+
+    return guarded
+
+
+def from_torch(torch: Any, fun: Callable[[], Any], arrays: Any = list) -> Contender:
+    def run() -> Any:
+        result = fun()
+        if not on_cpu():
+            torch.cuda.synchronize()
+        return result
+
+    return Contender(run, lambda result: [each.detach().cpu().numpy() for each in arrays(result)])

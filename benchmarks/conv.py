@@ -1,0 +1,114 @@
+"""Convolution with bias and ReLU: jaxops, lax, and PyTorch with channels last."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxops
+from benchmarks import contenders
+from benchmarks.contenders import Contender, Job, random
+from benchmarks.shapes import Conv
+
+
+def jobs(shape: Conv) -> list[Job]:
+    """The arrays start, and are compared, in PyTorch's layout."""
+    rank, groups = len(shape.size), shape.groups
+    pair = (shape.inputs, shape.outputs) if shape.transposed else (shape.outputs, shape.inputs)
+    x, bias = random(0, shape.batch, shape.inputs, *shape.size), random(1, shape.outputs)
+    scale = (shape.window**rank * shape.inputs / groups) ** -0.5
+    kernel = random(2, pair[0], pair[1] // groups, *[shape.window] * rank, scale=scale)
+    y = jax.eval_shape(_layer(shape._replace(channels_first=True), None), x, kernel, bias)
+    dy = random(3, *y.shape)
+    flops = (
+        2 * kernel.size * shape.batch * math.prod(shape.size if shape.transposed else y.shape[2:])
+    )
+
+    def job(train: bool) -> Job:
+        data = (shape, x, kernel, bias, dy if train else None)
+        builders = {
+            "jaxops": functools.partial(_jax, None, *data),
+            "xla": functools.partial(_jax, "xla", *data),
+            "PyTorch": functools.partial(_torch, *data),
+        }
+        if not shape.in_scan:  # where lax takes minutes
+            builders["lax"] = functools.partial(_jax, "reference", *data)
+        moved = x.nbytes + kernel.nbytes + dy.nbytes
+        if train:  # a sum within rounding of 0 may fall on either side of the ReLU
+            return Job("train", builders, ("PyTorch",), 3 * flops, 3 * moved, tolerance=1e-2)
+        return Job("forward", builders, ("PyTorch",), flops, moved)
+
+    return [job(False), job(True)]
+
+
+def _options(shape: Conv) -> dict[str, int]:
+    padding = shape.dilation * (shape.window // 2) if shape.window % 2 else 0
+    return {
+        "stride": shape.stride,
+        "padding": padding,
+        "dilation": shape.dilation,
+        "groups": shape.groups,
+    }
+
+
+def _layer(shape: Conv, implementation: str | None) -> Any:
+    """The reference is `lax.conv_general_dilated`, a bias and `jax.nn.relu`, left to autodiff."""
+    return functools.partial(
+        jaxops.conv_transpose if shape.transposed else jaxops.conv,
+        activation="relu",
+        channels_first=shape.channels_first,
+        implementation=implementation,
+        **_options(shape),
+    )
+
+
+def _jax(name: Any, shape: Conv, x: Any, kernel: Any, bias: Any, dy: Any) -> Contender:
+    data, weights = ((), ()) if shape.channels_first else ((1,), (0, 1))
+    last = (-1, -2)
+
+    def to_ours(array: Any, axes: tuple[int, ...]) -> Any:
+        return np.ascontiguousarray(np.moveaxis(array, axes, last[: len(axes)]))
+
+    def arrays(result: Any) -> Any:
+        pairs = zip(jax.tree.leaves(result), (data, data, weights, ()), strict=False)
+        return [np.moveaxis(np.asarray(each), last[: len(axes)], axes) for each, axes in pairs]
+
+    fun, args = _layer(shape, name), (to_ours(x, data), to_ours(kernel, weights), bias)
+    if dy is not None:
+        fun, args = contenders.with_gradients(fun), (to_ours(dy, data), *args)
+    if shape.in_scan:
+        fun, args = functools.partial(_in_loop, fun), (1, *args)
+    return contenders.from_jax(fun, *args, arrays=arrays)
+
+
+def _in_loop(fun: Any, count: jax.Array, *args: Any) -> Any:
+    """`fun(*args)` in the loop that `scan` compiles to. A traced count keeps it there."""
+
+    def step(index: jax.Array, _: Any) -> Any:
+        return fun(*(each + index if each.ndim > 1 else each for each in args))
+
+    start = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(fun, *args))
+    return jax.lax.fori_loop(0, count, step, start)
+
+
+@contenders.needs_torch
+def _torch(torch: Any, tensor: Any, shape: Conv, x: Any, kernel: Any, bias: Any, dy: Any) -> Any:
+    rank = len(shape.size)
+    conv = getattr(torch.nn.functional, f"conv{'_transpose' * shape.transposed}{rank}d")
+    layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(rank, torch.contiguous_format)
+    args = [*(tensor(each).to(memory_format=layout) for each in (x, kernel)), tensor(bias)]
+
+    def forward() -> Any:
+        return conv(*args, **_options(shape)).relu_()
+
+    if dy is None:
+        return contenders.from_torch(torch, torch.inference_mode()(lambda: [forward()]))
+    cotangent, args = tensor(dy).to(memory_format=layout), [each.requires_grad_() for each in args]
+
+    def train() -> Any:
+        y = forward()
+        return y, *torch.autograd.grad(y, args, cotangent)
+
+    return contenders.from_torch(torch, train)

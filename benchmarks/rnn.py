@@ -1,0 +1,163 @@
+"""Recurrent networks, time-major: jaxops, Flax, PyTorch and ONNX Runtime."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxops
+from benchmarks import contenders
+from benchmarks.contenders import Contender, Job, random
+from benchmarks.shapes import Rnn
+
+
+def jobs(shape: Rnn) -> list[Job]:
+    config = jaxops.RnnConfig(
+        shape.cell, shape.inputs, shape.hidden, bidirectional=shape.bidirectional
+    )
+    params = jax.tree.map(
+        lambda each: random(each.size, *each.shape, scale=0.5 * shape.hidden**-0.5),
+        jaxops.init_rnn(jax.random.key(0), config),
+    )
+    x, dy = (random(n, shape.steps, shape.batch, n) for n in (shape.inputs, config.output_size))
+    lengths = np.linspace(shape.steps, 1, shape.batch).astype(np.int32) if shape.ragged else None
+    positions = shape.steps * shape.batch if lengths is None else int(lengths.sum())
+    flops = 2 * positions * sum(each.size for each in jax.tree.leaves(params) if each.ndim == 2)
+
+    def job(train: bool) -> Job:
+        data = (config, params, x, lengths, dy if train else None)
+        builders = {
+            "jaxops": functools.partial(_jaxops, None, *data),
+            "xla": functools.partial(_jaxops, "xla", *data),
+            "Flax": functools.partial(_flax, *data),
+            "PyTorch": functools.partial(_torch, *data),
+        }
+        if not contenders.on_cpu() and shape.cell != "tanh" and shape.hidden <= 512:
+            builders["pallas"] = functools.partial(_jaxops, "pallas", *data)
+        if train:
+            return Job("train", builders, ("PyTorch",), 3 * flops)
+        builders["ORT"] = functools.partial(_onnx_runtime, *data[:-1])
+        return Job("forward", builders, ("PyTorch", "ORT"), flops)
+
+    return [job(False), job(True)]
+
+
+def _from_jax(run: Any, params: Any, x: Any, dy: Any) -> Contender:
+    """All gradients are computed; those compared are `y` and `dx`, whose layouts are shared."""
+    if dy is None:
+        return contenders.from_jax(run, params, x)
+    train = contenders.with_gradients(run)
+    return contenders.from_jax(train, dy, params, x, arrays=lambda out: [out[0], out[1][1]])
+
+
+def _jaxops(name: Any, config: Any, params: Any, x: Any, lengths: Any, dy: Any) -> Contender:
+    def run(params: Any, x: Any) -> Any:
+        return jaxops.rnn(config, params, x, lengths=lengths, time_major=True, implementation=name)[
+            0
+        ]
+
+    return _from_jax(run, params, x, dy)
+
+
+def _flax(config: Any, params: Any, x: Any, lengths: Any, dy: Any) -> Contender | None:
+    linen = contenders.optional("flax") and contenders.optional("flax.linen")
+    if linen is None:
+        return None
+    cell = {"lstm": linen.OptimizedLSTMCell, "gru": linen.GRUCell, "tanh": linen.SimpleCell}
+    names = {"lstm": "ifgo", "gru": "rzn", "tanh": [""]}[config.cell]
+
+    def converted(weights: Any) -> Any:
+        found: Any = {}
+        parts = {name: np.split(each, len(names), -1) for name, each in weights.items()}
+        for at, gate in enumerate(names):
+            w, r, bw, br = (parts[f"{side}_{kind}"][at] for kind, side in _PARTS)
+            found[f"i{gate}"], found[f"h{gate}"] = {"kernel": w}, {"kernel": r}
+            if gate == "n":
+                found["in"]["bias"], found["hn"]["bias"] = bw, br
+            else:
+                found[("h" if config.cell == "lstm" else "i") + gate]["bias"] = bw + br
+        return {"params": {"cell": found}}
+
+    def run(variables: Any, x: Any) -> Any:
+        def one(name: str) -> Any:
+            options = {"time_major": True, "reverse": name == "reverse", "keep_order": True}
+            layer = linen.RNN(cell[config.cell](config.hidden_size), **options)
+            return layer.apply(variables[name], x, seq_lengths=lengths)
+
+        y = jax.numpy.concatenate([one(name) for name in config.directions], -1)
+        return y if lengths is None else y * (np.arange(len(x))[:, None] < lengths)[..., None]
+
+    return _from_jax(run, {k: converted(v) for k, v in params["layer_0"].items()}, x, dy)
+
+
+_PARTS = [(kind, side) for kind in ("kernel", "bias") for side in ("input", "recurrent")]
+
+
+@contenders.needs_torch
+def _torch(torch: Any, tensor: Any, config: Any, params: Any, x: Any, lengths: Any, dy: Any) -> Any:
+    kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU, "tanh": torch.nn.RNN}[config.cell]
+    module = kind(config.input_size, config.hidden_size, bidirectional=config.bidirectional)
+    weights = jaxops.interop.rnn_to_torch(config, params)
+    module.load_state_dict({name: torch.tensor(each) for name, each in weights.items()})
+    x, packing = tensor(x).requires_grad_(dy is not None), torch.nn.utils.rnn
+    module.to(x.device).train(dy is not None)
+
+    def forward() -> Any:
+        if lengths is None:
+            return module(x)[0]
+        return packing.pad_packed_sequence(module(packing.pack_padded_sequence(x, lengths))[0])[0]
+
+    if dy is None:
+        return contenders.from_torch(torch, torch.inference_mode()(lambda: [forward()]))
+    cotangent = tensor(dy)
+
+    def train() -> Any:
+        y = forward()
+        return y, torch.autograd.grad(y, [x, *module.parameters()], cotangent)[0]
+
+    return contenders.from_torch(torch, train)
+
+
+def _onnx_runtime(config: Any, params: Any, x: Any, lengths: Any) -> Contender | None:
+    runtime, onnx = contenders.optional("onnxruntime"), contenders.optional("onnx")
+    if runtime is None or onnx is None or not contenders.on_cpu():
+        return None
+    op, order = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "tanh": ("RNN", [0])}[
+        config.cell
+    ]
+
+    def stacked(name: str) -> np.ndarray:
+        gates = [np.split(each[name].T, len(order)) for each in params["layer_0"].values()]
+        return np.stack([np.concatenate([each[at] for at in order]) for each in gates])
+
+    w, r, bw, br = (stacked(f"{side}_{kind}") for kind, side in _PARTS)
+    constants = {"w": w, "r": r, "b": np.concatenate([bw, br], 1)}
+    constants |= {} if lengths is None else {"lengths": lengths}
+    attributes = {"linear_before_reset": 1} if op == "GRU" else {}
+    direction = "bidirectional" if config.bidirectional else "forward"
+    helper, real = onnx.helper, onnx.TensorProto.FLOAT
+    node = helper.make_node(
+        op,
+        ["x", *constants],
+        ["y"],
+        hidden_size=config.hidden_size,
+        direction=direction,
+        **attributes,
+    )
+    graph = helper.make_graph(
+        [node],
+        "rnn",
+        [helper.make_tensor_value_info("x", real, x.shape)],
+        [helper.make_tensor_value_info("y", real, None)],
+        [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = os.cpu_count()
+    loaded = runtime.InferenceSession(model.SerializeToString(), options)
+    return Contender(
+        lambda: loaded.run(None, {"x": x}),
+        lambda out: [out[0].swapaxes(1, 2).reshape(*x.shape[:2], -1)],
+    )
