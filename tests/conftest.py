@@ -6,6 +6,8 @@ import hypothesis
 import jax
 import pytest
 
+from jaxops._src.backend import library
+from tests.native.runner import Runners
 from tests.support import implementations
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -29,3 +31,17 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(params=implementations("reference", "xla", "native"))
 def implementation(request):
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_in_other_processes():
+    """JAXOPS_TEST_RUNNERS lists commands, between commas, that run the kernels instead."""
+    if not (commands := os.environ.get("JAXOPS_TEST_RUNNERS")):
+        yield
+        return
+    runners = Runners(commands.split(","))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "call", runners)
+        yield
+    runners.close()
+    assert runners.calls

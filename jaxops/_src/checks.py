@@ -88,7 +88,7 @@ def as_precision(value: Any) -> lax.Precision | None:
     """
     if value is None:
         try:
-            value = jax.config.jax_default_matmul_precision
+            value = jax.default_matmul_precision.value
             return None if value is None else lax.Precision(value)
         except ValueError:  # the name of a dot algorithm, which lax will read for itself
             return None

@@ -68,8 +68,6 @@ def pytest_collection_modifyitems(config, items):
         if here not in item.path.parents:
             continue
         chips = [name for name in _DEVICES if item.get_closest_marker(name)]
-        if item.path.name == "test_pinned_algorithm.py":
-            chips = ["h100"]
         if chips and _NAME not in chips:
             others.append(item)
         elif reason:

@@ -12,6 +12,8 @@ import pytest
 import jaxops
 from tests.accelerators import h100
 
+pytestmark = pytest.mark.h100
+
 X, KERNEL, BIAS = (4, 20, 20, 16), (3, 3, 16, 32), (32,)
 
 # What XLA would write after tuning `layer` on an H100. An entry matches on its device, hlo and
@@ -47,9 +49,7 @@ results {{
 
 
 def layer(x, kernel, bias):
-    layout = ("NHWC", "HWIO", "NHWC")
-    y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
-    return jax.nn.relu(y + bias[None, None, None])
+    return jaxops.conv(x, kernel, bias, activation="relu")
 
 
 def compiled_text(function, *shapes, **options):

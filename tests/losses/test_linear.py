@@ -128,18 +128,38 @@ def scratch(*sizes, **options):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("mebibytes", [6, 40, 150])
+@pytest.mark.parametrize(
+    ("mebibytes", "dtype"),
+    [
+        (6, jnp.float32),
+        (6, jnp.float16),
+        (12, jnp.bfloat16),
+        (40, jnp.bfloat16),
+        (150, jnp.bfloat16),
+        (150, jnp.float32),
+    ],
+)
 def test_scratch_stays_within_the_limit(mebibytes, dtype, reduction):
     limit = mebibytes * 2**20
     options = {"memory_limit": limit, "reduction": reduction, "label_smoothing": 0.1}
     assert scratch(3001, 128, 30011, dtype=dtype, **options) <= limit
 
 
-@pytest.mark.parametrize("mebibytes", [6, 150])
-def test_tied_embedding_stays_within_the_limit(mebibytes):
-    limit = mebibytes * 2**20
-    assert scratch(3001, 128, 30011, tied=True, memory_limit=limit) <= limit
+def test_a_limit_that_only_a_cpu_cannot_meet_is_refused_there():
+    with pytest.raises(ValueError, match=r"at least \d+ bytes"):
+        scratch(3001, 128, 30011, dtype=jnp.bfloat16, memory_limit=6 * 2**20)
+
+
+@pytest.mark.parametrize("limit", [6 * 2**20, None])
+def test_tied_embedding_is_not_copied_per_tile(limit):
+    def copies_in_loops(tied):
+        body, _ = compiled(3001, 128, 30011, tied=tied, memory_limit=limit).as_text().split("ENTRY")
+        whole = (
+            r"f32\[(?:1,)?(?:128,(?:1,)?30011|30011,(?:1,)?128)\]\S* (?:copy|transpose)\(.*while"
+        )
+        return len(re.findall(whole, body))
+
+    assert copies_in_loops(tied=True) == 0
 
 
 def test_default_scratch_is_small_and_grows_only_with_x():

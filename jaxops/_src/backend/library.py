@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import functools
-import importlib.resources
 import os
 import pathlib
 import re
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops import _src
 from jaxops._src import checks
 
 _FILE = "libjaxops_cpu.so"
@@ -34,9 +34,10 @@ def load() -> Library:
     """Loads the library and registers its handler with XLA, once."""
     cap = os.environ.get("JAXOPS_MAX_ISA", "").lower() or _ISAS[-1]
     checks.check_choice("JAXOPS_MAX_ISA", cap, _ISAS)
-    # An editable install spreads the package over two folders, which `files` merges.
-    path = importlib.resources.files("jaxops._src") / _FILE
-    if not path.is_file():
+    # An editable install spreads the package over two folders.
+    paths = (pathlib.Path(folder, _FILE) for folder in _src.__path__)
+    path = next(filter(pathlib.Path.is_file, paths), None)
+    if path is None:
         return Library(
             absent="the native library was not built; run `pip install .` with a C++17 compiler"
         )

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxops._src import checks
+
 Arrays = tuple[jax.Array, ...]
 
 
@@ -16,6 +18,10 @@ class Target:
     platform: str = "any"  # "cpu", "cuda", "rocm", "tpu", or "any" for several at once
     devices: int = 1  # how many the compiler may partition this call over
     exporting: bool = False
+
+    def operand_dtype(self, dtype: Any) -> Any:
+        """For matrix products. XLA on a CPU widens half precision at each use, if it can at all."""
+        return checks.accumulator_dtype(dtype) if self.platform == "cpu" else dtype
 
 
 def no_objection(spec: Any, args: Any) -> None:

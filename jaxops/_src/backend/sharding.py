@@ -1,5 +1,6 @@
 """Calls inside `shard_map`, and on meshes with explicit axes."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,14 @@ def axes_of(array: Any) -> tuple[Any, ...]:
     """The explicit mesh axes that each dimension is sharded over, or None."""
     spec = tuple(jax.typeof(array).sharding.spec)
     return spec + (None,) * (array.ndim - len(spec))
+
+
+def shard_count(array: Any, dimensions: slice) -> int | None:
+    """How many ways these dimensions are sharded, or None if that is left to the compiler."""
+    mesh = jax.typeof(array).sharding.mesh
+    if mesh.empty or mesh.auto_axes:
+        return None
+    return math.prod(mesh.shape[name] for name in jax.tree.leaves(axes_of(array)[dimensions]))
 
 
 def on_automatic_axes(fun: Callable[..., Any], args: tuple[Any, ...], specs: Any) -> Any:

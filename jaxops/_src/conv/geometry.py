@@ -109,7 +109,7 @@ def _transposed(dim: Dim, pad: Any, extra: int) -> Dim:
 def _padded(dim: Dim, pad: Any) -> Dim:
     if pad in ("SAME", "SAME_LOWER"):
         reach = (-(-dim.size // dim.stride) - 1) * dim.stride + dim.span
-        total = jax.core.max_dim(reach - dim.size, 0)  # type: ignore[attr-defined]
+        total = jax.core.max_dim(reach - dim.size, 0)
         low = total // 2 if pad == "SAME" else total - total // 2
         pad = (low, total - low)
     elif isinstance(pad, str):

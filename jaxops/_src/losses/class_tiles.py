@@ -13,7 +13,7 @@ from jax import lax
 from jaxops._src.backend.op import Target
 from jaxops._src.losses import moments, tiling
 from jaxops._src.losses.moments import Moments, Tile
-from jaxops._src.losses.products import Products, token_tile
+from jaxops._src.losses.products import Products, sum_of_terms, token_tile
 from jaxops._src.losses.spec import LinearArgs, LossSpec
 from jaxops._src.losses.tiling import Axis, Window
 
@@ -22,7 +22,7 @@ _NO_CLASS = 2**31 - 1
 
 def forward(spec: LossSpec, target: Target, args: LinearArgs) -> tuple[Moments, Any]:
     """The moments, and with `spec.aux` the predictions."""
-    tokens, classes = _axes(spec, target, args)
+    tokens, classes = tiling.axes(spec, target, args)
     products = Products.of(spec, target, args)
 
     def nothing_yet(length: int) -> Any:
@@ -51,8 +51,9 @@ def backward(
     spec: LossSpec, target: Target, args: LinearArgs, wanted: Any, found: Moments
 ) -> list[Any]:
     """The summed loss's gradients for those of `(x, kernel, bias)` that are `wanted`."""
-    tokens, classes = _axes(spec, target, args)
+    tokens, classes = tiling.axes(spec, target, args)
     products = Products.of(spec, target, args)
+    held = tokens.blocks if tiling.reduces_once(spec, target, args) else 1
 
     def over_classes(columns: Window, carry: Any) -> Any:
         kernel, bias, tile = _class_tile(target, classes, columns, args)
@@ -70,30 +71,26 @@ def backward(
 
         terms = jnp.zeros((tokens.blocks, *kernel.shape), products.wide)
         dx, terms, dbias = tokens.loop(over_tokens, (carry[0], terms, terms[:, 0]))
-        dkernel = _stored(target, products.total(terms).astype(args.kernel.dtype))
+        terms = products.lowered(terms if held > 1 else terms.sum(0, keepdims=True))
+        dkernel = _stored(target, terms.astype(args.kernel.dtype))
         return (
             dx,
-            columns.put(carry[1], dkernel, 2) if wanted[1] else None,
-            columns.put(carry[2], dbias.sum(0), 1) if wanted[2] else None,
+            columns.put(carry[1], dkernel, 3) if wanted[1] else None,
+            columns.put(carry[2], dbias, 2) if wanted[2] else None,
         )
+
+    def zeros(terms: int, like: Any, dtype: Any) -> jax.Array:
+        return classes.split(jnp.zeros((terms, *like.shape), dtype), like.ndim)
 
     start = (
         tokens.split(jnp.zeros(args.x.shape, products.wide)) if wanted[0] else None,
-        classes.split(jnp.zeros_like(_stored(target, args.kernel)), 1) if wanted[1] else None,
-        classes.split(jnp.zeros_like(args.bias)) if wanted[2] else None,  # type: ignore[arg-type]
+        _stored(target, zeros(held, args.kernel, args.kernel.dtype)) if wanted[1] else None,
+        zeros(tokens.blocks, args.bias, products.wide) if wanted[2] else None,
     )
     dx, dkernel, dbias = classes.loop(over_classes, start)
     dkernel = lax.bitcast_convert_type(dkernel, args.kernel.dtype) if wanted[1] else None
-    gradients = ((dx, 0), (dkernel, 1), (dbias, 0))
+    gradients = ((dx, 0), (sum_of_terms(dkernel), 1), (sum_of_terms(dbias), 0))
     return [None if grad is None else lax.collapse(grad, at, at + 2) for grad, at in gradients]
-
-
-def _axes(spec: LossSpec, target: Target, args: LinearArgs) -> tuple[Axis, Axis]:
-    tokens, classes = tiling.tile_shape(spec, target, args)
-    return (
-        Axis.of(args.x.shape[0], tokens, target.devices),
-        Axis.of(args.kernel.shape[1], classes, target.devices),
-    )
 
 
 def _class_tile(
@@ -110,21 +107,29 @@ def _class_tile(
     weights = take(args.targets.class_weights)
     weights = None if weights is None else weights[None, None]
     tile = Tile((2, 3), args.kernel.shape[1], index[None, None], weights, overlaps)
-    kernel = window.take(classes.split(_stored(target, args.kernel), 1), 2)
+    kernel = args.kernel
+    if tiling.slices_bits(
+        target, kernel
+    ):  # tied to the loop, or XLA would convert it all beforehand
+        kernel, start = lax.optimization_barrier((kernel, window.start))
+        window = window._replace(start=start)
+    kernel = window.take(classes.split(_stored(target, kernel), 1), 2)
     return lax.bitcast_convert_type(kernel, args.kernel.dtype), take(args.bias), tile
 
 
 def _stored(target: Target, kernel: jax.Array) -> jax.Array:
-    """On a CPU, XLA widens a whole bfloat16 array to slice or update it, but not its bits."""
-    as_bits = target.platform == "cpu" and kernel.dtype == jnp.bfloat16
-    return lax.bitcast_convert_type(kernel, jnp.uint16) if as_bits else kernel
+    return (
+        lax.bitcast_convert_type(kernel, jnp.uint16)
+        if tiling.slices_bits(target, kernel)
+        else kernel
+    )
 
 
 def _better(best: Any, logits: jax.Array, tile: Tile) -> Any:
     """The largest logit so far, and the lowest class that has it, as `argmax` would find."""
-    logits = jnp.where(tile.index >= 0, jnp.where(jnp.isnan(logits), jnp.inf, logits), -jnp.inf)
+    logits = jnp.where(tile.columns >= 0, jnp.where(jnp.isnan(logits), jnp.inf, logits), -jnp.inf)
     value = logits.max(tile.axes)
-    has_it = (logits == jnp.expand_dims(value, tile.axes)) & (tile.index >= 0)
-    index = jnp.where(has_it, tile.index, _NO_CLASS).min(tile.axes)
+    has_it = (logits == jnp.expand_dims(value, tile.axes)) & (tile.columns >= 0)
+    index = jnp.where(has_it, tile.columns, _NO_CLASS).min(tile.axes)
     wins = (value > best[0]) | ((value == best[0]) & (index < best[1]))
     return jnp.where(wins, value, best[0]), jnp.where(wins, index, best[1])

@@ -50,7 +50,7 @@ def _backward(
         gradients = tracing.scatter([each * cotangents[0] for each in saved], flags)
     else:
         gradients = token_tiles.sweep(softmax_pass, spec, target, scaled, flags)[2]
-    return args._make([*gradients, None])
+    return LinearArgs._make([*gradients, None])
 
 
 def _reference_by_tiles(spec: LossSpec, args: LinearArgs) -> Arrays:
@@ -76,8 +76,8 @@ def _native_lacks(spec: LossSpec, args: LinearArgs) -> str | None:
 
 
 def _implementation(name: str, softmax_pass: Callable[..., Any], *lacks: Any) -> Implementation:
-    passes = (functools.partial(each, softmax_pass) for each in (_forward, _backward))
-    return Implementation(name, *passes, *lacks)
+    forward, backward = (functools.partial(each, softmax_pass) for each in (_forward, _backward))
+    return Implementation(name, forward, backward, *lacks)
 
 
 LINEAR_CROSS_ENTROPY = Op(

@@ -15,8 +15,8 @@ class Moments(NamedTuple):
     peak: jax.Array  # the largest logit, but finite
     rest: jax.Array  # sum of exp(logit - peak), without the label
     picked: jax.Array  # the label's logit; `peak` for probability labels
-    gap: jax.Array | None = None  # sum of q * (peak - logit), where there is a q (see `Targets`)
-    mass: jax.Array | None = None  # sum of q
+    gap: Any = None  # sum of q * (peak - logit), where there is a q (see `Targets`)
+    mass: Any = None  # sum of q
 
 
 class Tile(NamedTuple):
@@ -24,9 +24,9 @@ class Tile(NamedTuple):
 
     axes: tuple[int, ...]
     classes: int  # V
-    index: jax.Array  # each column's class, or -1 if an earlier tile had it
+    columns: jax.Array  # each column's class, or -1 if an earlier tile had it
     class_weights: jax.Array | None
-    overlaps: bool = False  # whether `index` may hold -1
+    overlaps: bool = False  # whether `columns` may hold -1
 
 
 def whole(spec: LossSpec, logits: jax.Array, targets: Targets) -> Tile:
@@ -52,7 +52,7 @@ def measure(spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile) -> 
         left_out, picked = below == 0, peak
         ties = left_out.sum(tile.axes, dtype=z.dtype) - 1
     else:
-        left_out, ties = tile.index == jnp.expand_dims(targets.labels, tile.axes), None
+        left_out, ties = tile.columns == jnp.expand_dims(targets.labels, tile.axes), None
         picked = jnp.where(left_out, z, 0).sum(tile.axes)
     rest = jnp.where(left_out, 0, jnp.exp(-below)).sum(tile.axes)
     rest = rest if ties is None else rest + ties
@@ -108,13 +108,13 @@ def gradient(
     result = jnp.exp(z - column(moments.peak)) * column((on_label + on_all) / total)
     if not targets.soft:
         exact = (on_all * at_label - on_label * moments.rest) / total  # p - 1 would cancel
-        result = jnp.where(tile.index == column(targets.labels), column(exact), result)
+        result = jnp.where(tile.columns == column(targets.labels), column(exact), result)
     if moments.mass is not None:
         result -= column(targets.weight) * _spread(spec, targets, tile)
     if spec.soft_cap is not None:
         result = jnp.where(jnp.isneginf(z), 0, result * (1 - (z / spec.soft_cap) ** 2))
     keep = column(targets.weight != 0)
-    return jnp.where(keep & (tile.index >= 0) if tile.overlaps else keep, result, 0)
+    return jnp.where(keep & (tile.columns >= 0) if tile.overlaps else keep, result, 0)
 
 
 def scaled(targets: Targets, cotangent: jax.Array) -> Targets:
@@ -137,7 +137,7 @@ def _capped(spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile) -> 
     z = logits.astype(targets.weight.dtype)
     if spec.soft_cap is not None:
         z = jnp.where(jnp.isneginf(z), z, spec.soft_cap * jnp.tanh(z / spec.soft_cap))
-    return jnp.where(tile.index >= 0, z, -jnp.inf) if tile.overlaps else z
+    return jnp.where(tile.columns >= 0, z, -jnp.inf) if tile.overlaps else z
 
 
 def _spread(spec: LossSpec, targets: Targets, tile: Tile) -> jax.Array:
@@ -146,4 +146,4 @@ def _spread(spec: LossSpec, targets: Targets, tile: Tile) -> jax.Array:
         q += (1 - spec.label_smoothing) * targets.labels.astype(q.dtype)
     if tile.class_weights is not None:
         q *= tile.class_weights
-    return jnp.where(tile.index >= 0, q, 0) if tile.overlaps else q
+    return jnp.where(tile.columns >= 0, q, 0) if tile.overlaps else q

@@ -29,8 +29,7 @@ class Products:
     def of(cls, spec: LossSpec, target: Target, args: LinearArgs) -> "Products":
         """For one call."""
         narrow, gain = checks.common_dtype(args.x.dtype, args.kernel.dtype), None
-        if target.platform == "cpu":  # XLA would widen them anyway, where it can at all
-            narrow = checks.accumulator_dtype(narrow)
+        narrow = target.operand_dtype(narrow)
         if narrow == jnp.float16:
             weights = jnp.maximum(abs(args.targets.weight), abs(args.targets.label_weight))
             largest = jnp.nanmax(weights, initial=0)
@@ -46,24 +45,26 @@ class Products:
         """The gradient of `x`."""
         classes = range(1, kernel.ndim)
         dx = self._dot(self._lifted(dlogits), kernel, [axis + 1 for axis in classes], classes)
-        return jnp.where(targets.weight[..., None] != 0, self._lowered(dx), 0)
+        return jnp.where(targets.weight[..., None] != 0, self.lowered(dx), 0)
 
     def for_kernel(self, dlogits: jax.Array, x: jax.Array, targets: Targets) -> jax.Array:
-        """Each block's term of the kernel's gradient, times `gain`: see `total`."""
+        """Each block's term of the kernel's gradient, times `gain`: see `lowered`."""
         x = jnp.where(targets.weight[..., None] != 0, x, 0)  # NaN there would survive a zero
+        x, dlogits = self._formed(x), self._lifted(dlogits)
         if x.shape[0] == 1:
-            return self._dot(x[0], self._lifted(dlogits[0]), (0,), (0,))[None]
-        return self._dot(x, self._lifted(dlogits), (1,), (1,), batch=(0,))
+            return self._dot(x[0], dlogits[0], (0,), (0,))[None]
+        return self._dot(x, dlogits, (1,), (1,), batch=(0,))
 
-    def total(self, terms: jax.Array) -> jax.Array:
-        """Adds up the blocks of `for_kernel`. With tokens sharded, this is the one all-reduce."""
-        return self._lowered(terms.sum(0))
+    def lowered(self, gradient: jax.Array) -> jax.Array:
+        """Takes the `gain` out again."""
+        return gradient if self.gain is None else gradient / self.gain
 
     def _lifted(self, dlogits: jax.Array) -> jax.Array:
-        return dlogits if self.gain is None else dlogits * self.gain
+        return self._formed(dlogits if self.gain is None else dlogits * self.gain)
 
-    def _lowered(self, gradient: jax.Array) -> jax.Array:
-        return gradient if self.gain is None else gradient / self.gain
+    def _formed(self, operand: jax.Array) -> jax.Array:
+        """XLA's GPU back end would fuse its making into each product, and fails to tile some."""
+        return lax.optimization_barrier(operand.astype(self.narrow))
 
     def _dot(self, a: jax.Array, b: jax.Array, a_axes: Any, b_axes: Any, batch: Any = ()) -> Any:
         return lax.dot_general(
@@ -75,11 +76,17 @@ class Products:
         )
 
 
+def sum_of_terms(terms: Any) -> Any:
+    """Adds up the blocks' terms of a gradient, if any. With tokens sharded, an all-reduce."""
+    if terms is None:
+        return None
+    return terms[0] if len(terms) == 1 else lax.reduce_sum(terms, (0,))
+
+
 def token_tile(tokens: Axis, window: Window, args: LinearArgs) -> tuple[jax.Array, Targets]:
     """A tile of `x` and of the targets, in which tokens seen before do not count."""
     x, labels, *weights = (
-        window.take(tokens.split(each), 1)
-        for each in (args.x, *args.targets[:3])  # type: ignore[arg-type]
+        window.take(tokens.split(each), 1) for each in (args.x, *args.targets[:3])
     )
     if window.new is not None:
         weights = [jnp.where(window.new[None], each, 0) for each in weights]

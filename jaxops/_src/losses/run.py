@@ -1,5 +1,6 @@
 """From checked arguments to a loss: weigh the positions, run the op, shape the result."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
+from jaxops._src.backend.op import Target
 from jaxops._src.losses import tiling
 from jaxops._src.losses.linear import LINEAR_CROSS_ENTROPY
 from jaxops._src.losses.softmax import CROSS_ENTROPY
@@ -68,14 +70,18 @@ def on_features(
     spec: LossSpec, counting: Counting, implementation: str | None, layer: Any, given: Given
 ) -> Any:
     """The linear loss, of `layer = (x, kernel, bias)`."""
+    tokens = sharding.shard_count(layer[0], slice(-1))
+    classes = sharding.shard_count(layer[1], slice(1, 2))
+    if tokens and classes:
+        spec = dataclasses.replace(spec, shards=(tokens, classes))
 
     def compute(layer: Any, given: Given) -> Any:
         x, kernel, bias = layer
         positions, dtype = x.shape[:-1], checks.accumulator_dtype(x.dtype, kernel.dtype)
         targets, total = weigh(spec, counting, given, positions, dtype)
-        flat = Targets._make([*map(jnp.ravel, targets[:3]), targets.class_weights])  # type: ignore[arg-type]
+        flat = Targets._make([*map(jnp.ravel, targets[:3]), targets.class_weights])
         args = LinearArgs(x.reshape(flat.weight.size, x.shape[-1]), kernel, bias, flat)
-        tiling.check_limit(spec, args)
+        tiling.check_limit(spec, Target(), args)
         loss, *aux = dispatch.apply(LINEAR_CROSS_ENTROPY, spec, args, implementation)
         loss = loss if spec.summed else loss.reshape(positions)
         if not spec.aux:

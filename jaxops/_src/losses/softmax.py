@@ -61,7 +61,7 @@ def _xla_backward(
         return None
     targets, tile = moments.scaled(args.targets, cotangents[0]), moments.whole(spec, *args)
     gradient = moments.gradient(spec, args.logits, targets, tile, Moments(*saved))
-    return args._make([gradient, None])
+    return LogitsArgs._make([gradient, None])
 
 
 def _native_forward(spec: LossSpec, target: Target, args: LogitsArgs, wanted: Any) -> Any:
@@ -82,7 +82,7 @@ def _native_backward(
     else:
         targets = moments.scaled(args.targets, cotangents[0])
         gradient = native_pass(spec, args.logits, targets, differentiate=True)[1]
-    return args._make([gradient, None])
+    return LogitsArgs._make([gradient, None])
 
 
 CROSS_ENTROPY = Op(

@@ -22,6 +22,7 @@ class LossSpec:
     aux: bool
     precision: lax.Precision | None = None
     memory_limit: int | None = None
+    shards: tuple[int, int] | None = None  # of the tokens and of the classes, where types tell
 
 
 class Targets(NamedTuple):

@@ -32,14 +32,27 @@ def _token_count(args: LinearArgs) -> int:
     return args.x.shape[0] if isinstance(args.x.shape[0], int) else _ACCELERATOR_TOKENS
 
 
-def check_limit(spec: LossSpec, args: LinearArgs) -> None:
+def slices_bits(target: Target, kernel: jax.Array) -> bool:
+    """On a CPU, XLA widens a whole bfloat16 array to slice or update it, but not its bits.
+
+    Turning the gradient's bits back into bfloat16 then costs one copy of it.
+    """
+    return target.platform == "cpu" and kernel.dtype == jnp.bfloat16
+
+
+def check_limit(spec: LossSpec, target: Target, args: LinearArgs) -> None:
     """Raises if no tile is small enough for `memory_limit`."""
     tokens, classes = map(min, _SMALLEST_TILE, (_token_count(args), args.kernel.shape[1]))
-    least = _scratch(args, tokens, classes)
+    copy = _kernel_bytes(args) if classes < args.kernel.shape[1] else 0
+    least, on_cpu = (
+        _scratch(args, tokens, classes) + copy * slices_bits(each, args.kernel)
+        for each in (target, Target("cpu"))
+    )
     if spec.memory_limit is not None and spec.memory_limit < least:
+        elsewhere = f" on a CPU, or {least} elsewhere" if least != on_cpu else ""
         raise ValueError(
             f"memory_limit is {spec.memory_limit} bytes, but x of shape {args.x.shape} with "
-            f"{args.kernel.shape[1]} classes needs at least {least} bytes; raise it to that or more"
+            f"{args.kernel.shape[1]} classes needs at least {on_cpu} bytes{elsewhere}; raise it"
         )
 
 
@@ -57,18 +70,52 @@ def tile_shape(spec: LossSpec, target: Target, args: LinearArgs) -> tuple[int, i
     count, classes = max(_token_count(args), 1), args.kernel.shape[1]
 
     def fits(tokens: int, classes: int) -> bool:
-        return spec.memory_limit is None or _scratch(args, tokens, classes) <= spec.memory_limit
+        return (
+            spec.memory_limit is None
+            or _scratch(args, tokens, classes) <= spec.memory_limit - set_aside
+        )
 
+    set_aside = 0
     usual = _CPU_TOKENS if target.platform == "cpu" else _ACCELERATOR_TOKENS
     if not splits_classes(spec, args):
         # A generous limit buys speed, up to where larger tiles stop helping.
         most = max(usual if spec.memory_limit is None else 4 * usual, _SMALL_TILE // classes)
         return _largest(
-            lambda size: fits(size, classes), min(count, most * target.devices)
+            lambda size: fits(size, classes),
+            min(count, most * math.prod(spec.shards or [target.devices])),
         ), classes
+    if spec.shards is None and reduces_once(spec, target, args):
+        set_aside += _kernel_bytes(args)
+    if slices_bits(target, args.kernel):
+        check_limit(spec, target, args)
+        set_aside += _kernel_bytes(args)
     side = _largest(lambda size: fits(min(size, count), min(size, classes)), 8 * usual)
     tokens = min(side, count)
     return tokens, _largest(lambda size: fits(tokens, size), classes)
+
+
+def axes(spec: LossSpec, target: Target, args: LinearArgs) -> tuple["Axis", "Axis"]:
+    """The tokens and the classes, cut into tiles."""
+    sizes, shards = (args.x.shape[0], args.kernel.shape[1]), spec.shards or [target.devices] * 2
+    tokens, classes = map(Axis.of, sizes, tile_shape(spec, target, args), shards)
+    return tokens, classes
+
+
+def reduces_once(spec: LossSpec, target: Target, args: LinearArgs) -> bool:
+    """Whether, with tiles of classes, devices add up the kernel's gradient after the last tile.
+
+    Until then each holds its own term, in the result's own memory if the tokens are sharded. But
+    should it be the classes, a term is a whole kernel. So where the compiler will decide, and the
+    limit has no room for that, they add up each tile instead: the same bytes in more messages.
+    """
+    if spec.shards is not None or target.devices == 1:
+        return target.devices > 1
+    least = _scratch(args, *_SMALLEST_TILE)
+    return 2 * _kernel_bytes(args) + least <= (spec.memory_limit or 0)
+
+
+def _kernel_bytes(args: LinearArgs) -> int:
+    return args.kernel.size * args.kernel.dtype.itemsize
 
 
 def _largest(fits: Callable[[int], bool], most: int) -> int:
@@ -115,7 +162,7 @@ class Axis:
     def of(cls, size: Any, tile: int, devices: int) -> "Axis":
         """Cuts `size` into even tiles of at most `tile`."""
         if not isinstance(size, int):
-            return cls(1, size, jax.core.min_dim(size, tile))  # type: ignore[attr-defined]
+            return cls(1, size, jax.core.min_dim(size, tile))
         blocks = math.gcd(size, devices)
         length, most = size // blocks, max(tile // blocks, 1)
         if length <= most:

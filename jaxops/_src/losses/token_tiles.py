@@ -11,7 +11,7 @@ from jax import lax
 from jaxops._src.backend.op import Target
 from jaxops._src.losses import tiling
 from jaxops._src.losses.moments import Moments
-from jaxops._src.losses.products import Products, token_tile
+from jaxops._src.losses.products import Products, sum_of_terms, token_tile
 from jaxops._src.losses.spec import LinearArgs, LossSpec
 
 
@@ -22,8 +22,7 @@ def sweep(
 
     `wanted` says which of those three to form; the others are None.
     """
-    count = args.x.shape[0]
-    tokens = tiling.Axis.of(count, tiling.tile_shape(spec, target, args)[0], target.devices)
+    tokens, _ = tiling.axes(spec, target, args)
     products, tile_spec = Products.of(spec, target, args), dataclasses.replace(spec, axis=2)
 
     def compute(window: tiling.Window) -> Any:
@@ -54,5 +53,5 @@ def sweep(
     )
     per_token, (dkernel, dbias) = tokens.loop(body, start)
     found, predictions, dx = jax.tree.map(lambda each: lax.collapse(each, 0, 2), per_token)
-    dkernel = None if dkernel is None else products.total(dkernel)
-    return found, predictions, [dx, dkernel, None if dbias is None else dbias.sum(0)]
+    dkernel = None if dkernel is None else products.lowered(sum_of_terms(dkernel))
+    return found, predictions, [dx, dkernel, sum_of_terms(dbias)]

@@ -22,9 +22,9 @@ def forward(
     """The outputs, and a `Saved` if gradients are wanted."""
     live, x = _live(spec, args), spec.swap(args.x)
     x = _mask(live, x)
-    terms = [_input_term(spec, x, weights, args.h.dtype) for weights in args.weights]
+    terms = [_input_term(spec, target, x, weights, args.h.dtype) for weights in args.weights]
     state = tuple(part for part in (args.h, args.c) if part is not None)
-    loop = _recurrence(spec, target, args)
+    loop = _recurrence(spec, args)
     hs, state, saved = loops.forward(
         spec, target, loop, _to_steps(spec, terms), state, wanted is not None
     )
@@ -39,14 +39,16 @@ def backward_data(
     dy, *dstate = cotangents
     live, wide, hidden = _live(spec, args), args.h.dtype, spec.config.hidden_size
     dy = _to_steps(spec, jnp.split(spec.swap(dy).astype(wide), len(args.weights), -1))
-    loop = _recurrence(spec, target, args)
+    loop = _recurrence(spec, args)
     deltas, dfirst = loops.backward(spec, target, loop, saved, dy, tuple(dstate))
 
     def through_input(delta: jax.Array, weights: Weights) -> jax.Array:
         delta = delta[..., : GATES[spec.config.cell] * hidden]
         if "input_kernel" not in weights:
             return delta.reshape(*delta.shape[:2], GATES[spec.config.cell], hidden).sum(2)
-        return _einsum(spec, "tbg,ig->tbi", delta, weights["input_kernel"], args.x.dtype, wide)
+        return _einsum(
+            spec, target, "tbg,ig->tbi", delta, weights["input_kernel"], args.x.dtype, wide
+        )
 
     first, *others = map(through_input, _from_steps(spec, deltas[0]), args.weights)
     dx = spec.swap(_mask(live, sum(others, first))).astype(args.x.dtype)
@@ -61,7 +63,7 @@ def backward_weights(
     x = _mask(live, spec.swap(args.x))
 
     def outer(left: jax.Array, right: jax.Array) -> jax.Array:
-        return _einsum(spec, "tbi,tbg->ig", left, right, args.x.dtype, args.h.dtype)
+        return _einsum(spec, target, "tbi,tbg->ig", left, right, args.x.dtype, args.h.dtype)
 
     def direction(index: int, reverse: bool) -> Weights:
         # Sums over time do not mind its order, so flip the two narrow arrays, not the wide ones.
@@ -94,10 +96,12 @@ def backward_weights(
     return tuple(direction(i, name == "reverse") for i, name in enumerate(config.directions))
 
 
-def _input_term(spec: LayerSpec, x: jax.Array, weights: Weights, wide: Any) -> jax.Array:
+def _input_term(
+    spec: LayerSpec, target: Target, x: jax.Array, weights: Weights, wide: Any
+) -> jax.Array:
     """`x W + bW + bR`, less the part of bR that a GRU's reset gate multiplies."""
     if "input_kernel" in weights:
-        term = _einsum(spec, "tbi,ig->tbg", x, weights["input_kernel"], x.dtype, wide)
+        term = _einsum(spec, target, "tbi,ig->tbg", x, weights["input_kernel"], x.dtype, wide)
     else:
         term = jnp.tile(x.astype(wide), (1, 1, GATES[spec.config.cell]))
     biases = [weights["input_bias"].astype(wide)] if "input_bias" in weights else []
@@ -108,7 +112,7 @@ def _input_term(spec: LayerSpec, x: jax.Array, weights: Weights, wide: Any) -> j
     return term + sum(biases[1:], biases[0])[None, None] if biases else term
 
 
-def _recurrence(spec: LayerSpec, target: Target, args: LayerArgs) -> Recurrence:
+def _recurrence(spec: LayerSpec, args: LayerArgs) -> Recurrence:
     config, wide, live = spec.config, args.h.dtype, _live(spec, args)
 
     def stacked(name: str, dtype: Any) -> Any:
@@ -157,7 +161,14 @@ def _from_steps(spec: LayerSpec, array: jax.Array) -> list[jax.Array]:
 
 
 def _einsum(
-    spec: LayerSpec, formula: str, left: jax.Array, right: jax.Array, narrow: Any, wide: Any
+    spec: LayerSpec,
+    target: Target,
+    formula: str,
+    left: jax.Array,
+    right: jax.Array,
+    narrow: Any,
+    wide: Any,
 ) -> jax.Array:
+    narrow = target.operand_dtype(narrow)
     operands = left.astype(narrow), right.astype(narrow)
     return jnp.einsum(formula, *operands, precision=spec.precision, preferred_element_type=wide)

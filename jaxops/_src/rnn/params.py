@@ -81,8 +81,9 @@ def init_rnn(key: jax.Array, config: RnnConfig, dtype: DTypeLike = jnp.float32) 
         param_shapes(config), is_leaf=lambda node: isinstance(node, tuple)
     )
     keys = jax.random.split(key, len(shapes))
-    return tree.unflatten(
-        draw(key, path[-1].key, shape) for key, (path, shape) in zip(keys, shapes, strict=True)
+    return jax.tree.unflatten(
+        tree,
+        [draw(key, path[-1].key, shape) for key, (path, shape) in zip(keys, shapes, strict=True)],
     )
 
 

@@ -30,7 +30,7 @@ def forward(
 
     The h of a padded step is unspecified. `state` is `(h,)` or `(h, c)`.
     """
-    config, hidden = spec.config, spec.config.hidden_size
+    config, hidden, loop = spec.config, spec.config.hidden_size, _for_products(target, loop)
     gates = GATES[config.cell]
     peephole = () if loop.peephole is None else tuple(loop.peephole)
     kernel, candidate_kernel = _split_kernel(spec, loop.kernel)
@@ -81,7 +81,7 @@ def backward(
     The deltas are `[T, D, B, n * H]` as `cells` orders them and, under a projection, the whole
     cotangent of each step's h. They are unspecified at padded steps.
     """
-    config = spec.config
+    config, loop = spec.config, _for_products(target, loop)
     peephole = () if loop.peephole is None else tuple(loop.peephole)
     kernel, candidate_kernel = (each.mT for each in _split_kernel(spec, loop.kernel))
     projection = None if loop.projection is None else loop.projection.mT
@@ -113,6 +113,12 @@ def backward(
     xs = (saved.gates, saved.h, dy, loop.live, loop.fresh)
     dstate, deltas = lax.scan(step, dstate, xs, reverse=True, unroll=_unroll(target, dy))
     return deltas, dstate
+
+
+def _for_products(target: Target, loop: Recurrence) -> Recurrence:
+    dtype = target.operand_dtype(loop.kernel.dtype)
+    projection = None if loop.projection is None else loop.projection.astype(dtype)
+    return loop._replace(kernel=loop.kernel.astype(dtype), projection=projection)
 
 
 def _split_kernel(spec: LayerSpec, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:

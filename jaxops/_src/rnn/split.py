@@ -185,7 +185,7 @@ def _backward_weights(reserve: Reserve) -> Params:
     def gradients(record: stack.Record) -> Any:
         args = ops.BackwardArgs(record.args, record.cotangents, record.saved, record.deltas)
         flat = dispatch.apply(ops.BACKWARD_WEIGHTS, spec, args, reserve.implementation)
-        return jax.tree.structure(record.args.weights).unflatten(flat)
+        return jax.tree.unflatten(jax.tree.structure(record.args.weights), flat)
 
     params = per_layer(lambda record: record.args.weights, reserve.records)
     specs = jax.tree.map(lambda each: PartitionSpec(*sharding.axes_of(each)), params)

@@ -11,10 +11,11 @@ namespace jaxops {
 struct Pool {
   int threads = 1;
   std::function<void(std::function<void()>)> schedule;
+  double work_per_worker = 1e6;  // the multiply-adds that repay waking a thread
 
-  // How many workers repay being woken for this many multiply-adds.
   int workers_for(double work) const {
-    return static_cast<int>(std::clamp(work / 1e6, 1.0, static_cast<double>(std::max(threads, 1))));
+    return static_cast<int>(
+        std::clamp(work / work_per_worker, 1.0, static_cast<double>(std::max(threads, 1))));
   }
 };
 

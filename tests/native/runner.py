@@ -1,0 +1,71 @@
+"""Sends jaxops' kernel calls to runner.cc, built with sanitizers or for another processor."""
+
+import math
+import shlex
+import subprocess
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Runners:
+    """Stands in for `library.call`. Each call runs on every command, and they must agree."""
+
+    def __init__(self, commands):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.processes = [subprocess.Popen(shlex.split(each), **pipes) for each in commands]
+        self.calls, self.lock = 0, threading.Lock()
+
+    def close(self):
+        for process in self.processes:
+            process.communicate()
+        assert [process.returncode for process in self.processes] == [0] * len(self.processes)
+
+    def __call__(self, kernel, results, arguments, ints=(), floats=(), vmap_method="sequential"):
+        shapes = [(0,) if shape is None else shape for shape in results]
+
+        def on_host(*arrays):
+            with self.lock:
+                self.calls += 1
+                first, *others = (
+                    _exchange(process, kernel, ints, floats, arrays, shapes)
+                    for process in self.processes
+                )
+            for other in others:
+                for got, want in zip(other, first, strict=True):
+                    largest = np.abs(want[np.isfinite(want)]).max(initial=1)
+                    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * largest)
+            return first
+
+        outputs = jax.pure_callback(
+            on_host,
+            [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
+            *(jnp.zeros(0) if each is None else each for each in arguments),
+            vmap_method="sequential",
+        )
+        return [None if shape is None else out for shape, out in zip(results, outputs, strict=True)]
+
+
+def _exchange(process, kernel, ints, floats, arrays, shapes):
+    def read(dtype):
+        header = process.stdout.read(8)
+        assert header, "the runner died; its report is on standard error"
+        count = int(np.frombuffer(header, np.int64)[0])
+        return np.frombuffer(process.stdout.read(count * np.dtype(dtype).itemsize), dtype)
+
+    arrays = [np.asarray(each) for each in arrays]
+    for part in (
+        np.frombuffer(kernel.encode(), np.uint8),
+        np.array(ints, np.int64),
+        np.array(floats, np.float32),
+        np.array([each.dtype == np.int32 for each in arrays], np.int64),
+        *arrays,
+        np.array([math.prod(shape) for shape in shapes], np.int64),
+    ):
+        process.stdin.write(np.int64(part.size).tobytes() + part.tobytes())
+    process.stdin.flush()
+    error, results = read(np.uint8), [read(np.float32).reshape(shape) for shape in shapes]
+    assert not error.size, error.tobytes().decode()
+    return results

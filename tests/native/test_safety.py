@@ -1,0 +1,112 @@
+"""The kernels under misuse, threads and repetition."""
+
+import concurrent.futures
+import functools
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._src.backend import library
+from tests import cases
+from tests.rnn.oracle import random_case
+from tests.support import assert_close, native_marks, normal
+
+pytestmark = native_marks()
+
+
+@functools.cache
+def workload(implementation="native"):
+    """Loss and gradients of all three families, each large enough to be split between threads."""
+    rng, config = np.random.default_rng(0), jaxops.RnnConfig("lstm", 32, 256)
+    params, image = random_case(rng, config)[0], normal(rng, 1, 48, 48, 32)
+    kernels = [normal(rng, 3, 3, inputs, 32, scale=0.1) for inputs in (32, 1)]
+
+    def loss(params, kernels, image):
+        options = {"implementation": implementation}
+        x = jaxops.conv(image, kernels[0], activation="tanh", **options)
+        x = jaxops.conv(x, kernels[1], groups=32, **options)
+        y, _ = jaxops.rnn(config, params, x.reshape(1, -1, 32)[:, :400], **options)
+        return jaxops.softmax_cross_entropy(y, jnp.arange(400)[None] % 256, **options)
+
+    train = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
+    return lambda image=image: train(params, kernels, image)
+
+
+def test_eight_threads_get_the_same_bits():
+    expected = workload()()
+    assert_close(expected, workload("xla")(), 1e-4)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for result in pool.map(lambda _: jax.block_until_ready(workload()()), range(24)):
+            assert_close(result, expected, 0)
+
+
+def test_calls_nested_in_scan():
+    image = normal(np.random.default_rng(1), 1, 48, 48, 32)
+    losses = jax.lax.map(lambda x: workload()(x)[0], np.stack([image] * 3))
+    assert_close(losses, np.full(3, workload()(image)[0]), 1e-6)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_one_core_with_many_threads():
+    script = (
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
+        "import jax; jax.config.update('jax_num_cpu_devices', 8);"
+        "from tests.native.test_safety import workload; print(workload()()[0])"
+    )
+    root = pathlib.Path(__file__).parents[2]
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=root, timeout=120)
+    assert float(output) == pytest.approx(float(workload()()[0]), rel=1e-6)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+@pytest.mark.parametrize("name", ["softmax", "conv", "lstm"])
+def test_memory_is_flat(name):
+    case = cases.make(name)
+    train = jax.jit(jax.grad(lambda *args: case.run(*args, "native").sum(), (0, 1)))
+    args = jax.device_put((case.weights, case.x, case.extra))
+
+    def resident_after(calls):
+        for _ in range(calls):
+            jax.block_until_ready(train(*args))
+        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf(
+            "SC_PAGESIZE"
+        )
+
+    before = resident_after(500)
+    assert resident_after(10_000) - before < 2**20
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arguments", "ints", "message"),
+    [
+        ("no_such_kernel", [], [], "no such kernel"),
+        ("conv_epilogue_gradient", [np.zeros(5, np.float32), None], [2, 3, 0], "wrong size"),
+        ("conv_epilogue_gradient", [np.zeros(6, np.int32), None], [2, 3, 0], "wrong type"),
+        ("conv_epilogue_gradient", [np.zeros(6, np.float16), None], [2, 3, 0], "only float32"),
+        ("conv_epilogue_gradient", [], [2, 3, 0], "too few"),
+        ("conv_epilogue_gradient", [np.zeros(6, np.float32)], [2**40, 2**40, 0], "out of range"),
+        ("rnn_forward", [None, None], [0, -1, 1, 1, 1, 1, 0, 0], "out of range"),
+    ],
+)
+def test_handlers_check_their_buffers(kernel, arguments, ints, message):
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(library.call(kernel, [None, (3,)], arguments, ints, [0, 0]))
+
+
+@pytest.mark.parametrize("batch", [0, 2])
+@pytest.mark.parametrize("groups", [1, 4])
+def test_convolution_kernels_take_empty_images(batch, groups):
+    """`conv` answers these itself, so only a direct call reaches the kernels."""
+    size = 0 if batch else 3
+    sizes = [batch, groups, 4, 4, 0, *[1, 1, 1, 1, 1, 0] * 2, size, size, 3, 1, 1, 1]
+    x, kernel = jnp.ones((batch, size, 4)), jnp.ones((3, 4 // groups, 4))
+    (y,) = library.call("conv", [x.shape], [x, kernel, None, None], [*sizes, 0, 0], [1, 1, 0, 0])
+    (dkernel,) = library.call("conv_kernel_gradient", [kernel.shape], [x, y], sizes)
+    assert not dkernel.any()
