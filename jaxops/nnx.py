@@ -371,8 +371,9 @@ class RNN(nnx.Module):
         """Sets the mode; `nnx.view` calls it.
 
         Args:
-            deterministic: True turns dropout off, False on, and None leaves it.
+          deterministic: True turns dropout off, False on, and None leaves it.
         """
+        # The entry above is indented by two because nnx.view_info parses it, and fails on four.
         if deterministic is not None:
             self.deterministic = deterministic
 

@@ -192,6 +192,7 @@ def test_modes_turn_dropout_on_and_off():
     model.train()
     assert drops(model)
     assert not drops(with_dropout(nnx.Rngs(0), deterministic=True))
+    assert "turns dropout off" in nnx.view_info(model)
 
 
 def test_dropout_draws_from_its_own_stream():
