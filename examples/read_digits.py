@@ -25,7 +25,7 @@ CELL, MAX_DIGITS = 10, 8  # a line is a row of 10 x 10 cells, each with an 8 x 8
 PAPER, PADDING = 10, -1  # the labels of a pixel with no ink, and of anything past a line's end
 CHANNELS, BLOCKS, BATCH, STEPS = 32, 2, 16, 500
 READER = jaxops.RnnConfig("lstm", input_size=128, hidden_size=64, bidirectional=True)
-OPTIMIZER = jaxops.rmsprop(optax.warmup_cosine_decay_schedule(0.0, 4e-4, 50, STEPS))
+OPTIMIZER = jaxops.rmsprop(optax.warmup_cosine_decay_schedule(0.0, 2e-4, 50, STEPS))
 
 
 def compose_lines(rng, images, digits, count):
@@ -67,9 +67,10 @@ def network(params, lines, lengths):
         x = jaxops.conv(hidden, *second, side_input=x, activation="relu")  # relu(conv + bias + x)
     pixel_logits = jaxops.conv(x, *params["pixel_head"])
 
-    # A window and a stride of one cell turn the line into a sequence. Given `lengths`, the
-    # reverse direction starts at each line's last digit instead of in its padding.
-    cells = jaxops.conv(x, *params["cells"], stride=CELL, activation="elu")[:, 0]
+    # A window and a stride of one cell turn the line into a sequence.
+    cells = jaxops.conv(x, *params["cells"], stride=CELL)[:, 0]
+    cells = jax.nn.standardize(cells)  # sums over so wide a window can saturate the LSTM's gates
+    # Given `lengths`, the reverse direction starts at each line's last digit, not in its padding.
     y, _ = jaxops.rnn(READER, params["reader"], cells, lengths=lengths)
     kernel, bias = params["digit_head"]
     return y @ kernel + bias, pixel_logits
