@@ -52,4 +52,6 @@ def as_activation_mode(name: str, value: Any) -> ActivationMode:
             return mode
     choices = ", ".join(f"{mode.name.lower()} ({mode.value})" for mode in ActivationMode)
     error = ValueError if is_integer or isinstance(value, str) else TypeError
-    raise error(f"{name} must be an ActivationMode, one of {choices}; got {value!r:.80}")
+    raise error(
+        f"{name} must be an ActivationMode or its name, one of {choices}; got {value!r:.80}"
+    )
