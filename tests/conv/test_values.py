@@ -70,6 +70,8 @@ def test_activations(activation, implementation):
         ((2, 9, 11, 300), (1, 1, 300, 290), {}),
         ((2, 19, 21, 3), (7, 7, 3, 20), {"stride": 2, "padding": 3}),
         ((2, 9, 30, 150), (3, 3, 1, 150), {"groups": 150, "padding": 1}),
+        ((2, 130, 20), (4, 1, 20), {"groups": 20, "padding": [(3, 0)]}),
+        ((1, 9, 17, 21), (5, 7, 1, 21), {"groups": 21, "padding": 2, "stride": (2, 1)}),
         ((2, 12, 13, 6), (9, 9, 1, 6), {"groups": 6, "padding": 4, "stride": 2}),
         ((2, 8, 9, 42), (3, 3, 2, 42), {"groups": 21, "padding": 1, "stride": 2}),
         ((1, 7, 5), (70, 1, 5), {"stride": 32, "padding": 3, "output_padding": 2}),

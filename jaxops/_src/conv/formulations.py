@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._src.conv import reference
+from jaxops._src.conv import reference, transposing
 from jaxops._src.conv.geometry import Dim, Geometry
 
 _UNROLLED_TAPS = 64  # past this many, a loop over the taps keeps compile time flat
@@ -34,6 +34,13 @@ def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Arra
     if not jnp.issubdtype(image.dtype, jnp.floating):  # XLA has fast integer products only
         return jnp.tensordot(_patches(geometry, image), lax.collapse(kernel, 0, -1), 1)
     return reference.forward(geometry, image, kernel, None)
+
+
+def transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Its adjoint."""
+    if transposing.suits_overlap_add(geometry, kernel):
+        return transposing.by_overlap_add(transposed, geometry, features, kernel)
+    return transposing.by_phases(forward, geometry, features, kernel)
 
 
 def kernel_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -> jax.Array:

@@ -15,7 +15,6 @@ from jaxops._src.conv.spec import ConvArgs, ConvSpec
 
 # Activation::Kind in cpu/math/activation.h, where 1 clamps.
 _KINDS = {Mode.NONE: 0, Mode.LEAKY_RELU: 2, Mode.ELU: 3, Mode.SIGMOID: 4, Mode.TANH: 5}
-_LANES = 16  # of the widest vectors
 
 
 def lacks(spec: ConvSpec, args: ConvArgs) -> str | None:
@@ -29,13 +28,14 @@ def lacks(spec: ConvSpec, args: ConvArgs) -> str | None:
 def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
     geometry, (x, kernel, _, _) = spec.geometry, args
     channels = kernel.shape[-2] * geometry.groups, kernel.shape[-1]
-    if spec.transposed and channels[0] < _LANES and max(geometry.each("stride")) > 1:
-        # Too few channels to fill a vector, but the phases of the stride together do.
-        def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Array:
-            bare = ConvSpec(geometry, False, False, spec.precision, spec.out_dtype)
-            return _fused(bare, ConvArgs(image, kernel, None, None))
+    if spec.transposed and transposing.suits_overlap_add(geometry, kernel):
 
-        return passes.epilogue(spec, transposing.by_phases(forward, geometry, x, kernel), args)
+        def transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
+            bare = ConvSpec(geometry, True, False, spec.precision, spec.out_dtype)
+            return _fused(bare, ConvArgs(features, kernel, None, None))
+
+        total = transposing.by_overlap_add(transposed, geometry, x, kernel)
+        return passes.epilogue(spec, total, args)
     sizes = geometry.each("size" if spec.transposed else "out")
     shape = (x.shape[0], *sizes, channels[0 if spec.transposed else 1])
     kind, parameters = _activation(spec.activation)

@@ -1,5 +1,6 @@
 """A transposed convolution as forward ones that multiply no inserted zeros. Channels last."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from jax import lax
 from jaxops._src.conv.geometry import Dim, Geometry
 
 Forward = Callable[[Geometry, jax.Array, jax.Array], jax.Array]
+
+_LANES = 16  # of the widest vectors
+_MOST_OVERLAPS = 16
 
 
 def by_phases(
@@ -59,6 +63,36 @@ def by_phases(
     sizes = (count * dim.stride for count, dim in zip(counts, dims, strict=True))
     crop = (slice(dim.low % dim.stride, dim.low % dim.stride + dim.size) for dim in dims)
     return parts[0].reshape(batch, *sizes, groups * inputs)[:, *crop]
+
+
+def suits_overlap_add(geometry: Geometry, kernel: jax.Array) -> bool:
+    """Whether the result has too few channels to fill a vector, and few windows overlap."""
+    last = geometry.dims[-1]
+    narrow = geometry.groups == 1 and kernel.shape[-2] < _LANES
+    return narrow and last.dilation == 1 and 1 < last.window <= _MOST_OVERLAPS * last.stride
+
+
+def by_overlap_add(
+    transposed: Forward, geometry: Geometry, features: jax.Array, kernel: jax.Array
+) -> jax.Array:
+    """Treats the taps along the last axis as channels, then adds up the overlapping windows."""
+    *others, last = geometry.dims
+    channels, overlaps = kernel.shape[-2], -(-last.window // last.stride)
+    merged = kernel.reshape(*kernel.shape[:-3], 1, last.window * channels, kernel.shape[-1])
+    windows = transposed(Geometry((*others, Dim(last.out, 1))), features, merged)
+    lead, step = [(0, 0, 0)] * (windows.ndim - 2), last.stride * channels
+    zero = jnp.zeros((), windows.dtype)
+
+    def shifted(by: int) -> jax.Array:
+        part = windows[..., by * step : (by + 1) * step]
+        return lax.pad(
+            part, zero, [*lead, (by, overlaps - 1 - by, 0), (0, step - part.shape[-1], 0)]
+        )
+
+    total = functools.reduce(jnp.add, map(shifted, range(overlaps)))
+    length = (last.out + overlaps - 1) * last.stride
+    total = total.reshape(*windows.shape[:-2], length, channels)
+    return lax.pad(total, zero, [*lead, (-last.low, last.size + last.low - length, 0), (0, 0, 0)])
 
 
 def _runs(dim: Dim) -> list[range]:

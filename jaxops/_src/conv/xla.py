@@ -25,10 +25,7 @@ def _cpu_fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
     if args.x.dtype == jnp.int8 and terms > _EXACT_IN_FLOAT32:
         exact = jnp.dtype(jnp.int32)
     operands = spec.geometry, args.x.astype(exact), args.kernel.astype(exact)
-    if spec.transposed:
-        total = transposing.by_phases(formulations.forward, *operands)
-    else:
-        total = formulations.forward(*operands)
+    total = (formulations.transposed if spec.transposed else formulations.forward)(*operands)
     return passes.epilogue(spec, total.astype(wide), args)
 
 

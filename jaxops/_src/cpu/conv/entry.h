@@ -1,8 +1,8 @@
 // The three kernels that conv/native.py calls, and the method that each shape gets.
 #pragma once
 
+#include "conv/depthwise.h"
 #include "conv/direct.h"
-#include "conv/narrow.h"
 #include "conv/winograd.h"
 
 namespace jaxops::JAXOPS_ISA {
@@ -28,8 +28,12 @@ inline void conv(Call& call) {
   if (written == 0) return;
   if (winograd::suits(conv) && winograd::convolve(call.pool, conv, operands)) return;
   Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
+    const auto sliding = [&](auto width) {
+      depthwise_conv<width>(call.pool, conv, operands, sweep);
+    };
     const auto narrow = [&](auto width) { narrow_conv<width>(call.pool, conv, operands, sweep); };
-    if (!with_narrow_groups(conv, narrow)) direct_conv(call.pool, conv, operands, sweep);
+    if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups(conv, narrow)) return;
+    direct_conv(call.pool, conv, operands, sweep);
   });
 }
 
@@ -41,11 +45,15 @@ inline void conv_kernel_gradient(Call& call) {
   if (conv.image_pixels() == 0) return clear(out, conv.taps() * conv.group_inputs() * conv.outputs);
   if (winograd::suits(conv) && winograd::kernel_gradient(call.pool, conv, image, features, out))
     return;
-  const auto narrow = [&](auto width) {
-    narrow_kernel_gradient<width>(call.pool, conv, image, features, out);
+  const Sweep sweep = Sweep::forward(conv);
+  const auto sliding = [&](auto width) {
+    depthwise_kernel_gradient<width>(call.pool, conv, sweep, image, features, out);
   };
-  if (!with_narrow_groups(conv, narrow))
-    direct_kernel_gradient(call.pool, conv, image, features, out);
+  const auto narrow = [&](auto width) {
+    narrow_kernel_gradient<width>(call.pool, conv, sweep, image, features, out);
+  };
+  if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups(conv, narrow)) return;
+  direct_kernel_gradient(call.pool, conv, sweep, image, features, out);
 }
 
 // The gradient of the activation's input, if there is an activation, and its sum: the bias's.
@@ -68,6 +76,8 @@ inline void conv_epilogue_gradient(Call& call) {
       for (int64_t c = 0; c < channels; c += kLanes) {
         Vec sum{};
         for (int64_t at = first * channels + c; at < end; at += channels) {
+          prefetch(dy + at, 2 * kRows * channels);
+          if (y) prefetch(y + at, 2 * kRows * channels), prefetch(dz + at, 2 * kRows * channels);
           Vec value = load(dy + at, channels - c);
           if (y)
             store(dz + at, value = activation.backward(load(y + at, channels - c), value),

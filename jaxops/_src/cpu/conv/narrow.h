@@ -9,6 +9,10 @@
 
 namespace jaxops::JAXOPS_ISA {
 
+// These kernels cross the channels of a few pixels at a time, which hardware does not see as a
+// stream. So they prefetch what they will want this many pixels later.
+constexpr int64_t kAhead = 14;
+
 // Calls body(S as a constant) and returns true, if the convolution is of this kind.
 template <int S = 1, class Body>
 bool with_narrow_groups(const Convolution& conv, const Body& body) {
@@ -29,6 +33,26 @@ JAXOPS_INLINE void for_channel_tiles(int64_t channels, const Body& body) {
   for (; c < channels; c += kLanes) body(std::integral_constant<int, 1>{}, c, channels - c);
 }
 
+// The weights as [vector of channels, tap, j, source lane].
+template <int S>
+Scratch<> pack_narrow(const Convolution& conv, const Operands& operands, const Sweep& sweep) {
+  const int64_t C = conv.outputs, taps = sweep.taps();
+  Scratch<> weights(round_up(C, kLanes) * taps * S);
+  for (int64_t c = 0; c < C; c += kLanes) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const float* from = operands.kernel + sweep.kernel_tap(tap) * S * C + c;
+      for_each_constant<S>([&](auto j) {
+        Vec w{};  // by output lane: the weight from input lane ^ j
+        for (int i = 0; i < S; ++i)
+          w = ((lane_index() ^ int(j)) & (S - 1)) == i ? load(from + i * C, C - c) : w;
+        store(weights[0] + c * taps * S + (tap * S + j) * kLanes,
+              operands.transposed ? w : swap_lanes<j>(w));
+      });
+    }
+  }
+  return weights;
+}
+
 template <int S>
 void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& operands,
                  const Sweep& sweep) {
@@ -37,18 +61,7 @@ void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& oper
   constexpr int64_t kBlock = 8 * kTileRows;
   const int64_t C = conv.outputs, taps = sweep.taps(), padded = round_up(C, kLanes);
 
-  const Scratch<> weights(padded * taps * S);  // [vector, tap, j, source lane]
-  for (int64_t tap = 0; tap < taps; ++tap) {
-    const float* from = operands.kernel + sweep.kernel_tap(tap) * S * C;
-    for (int64_t j = 0; j < S; ++j) {
-      for (int64_t c = 0; c < padded; ++c) {
-        const int64_t in = operands.transposed ? c ^ j : c, out = in ^ j;
-        weights[0][((c / kLanes * taps + tap) * S + j) * kLanes + c % kLanes] =
-            c < C ? from[in % S * C + out] : 0;
-      }
-    }
-  }
-
+  const Scratch<> weights = pack_narrow<S>(conv, operands, sweep);
   const int workers = pool.workers_for(1.0 * sweep.pixels() * padded * (taps * S + 16));
   const Scratch<const float*> all_pointers(taps * kBlock, workers);
   parallel_for(
@@ -68,12 +81,23 @@ void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& oper
           Vec sums[S][kRows][V] = {};
           const float* w = weights[0] + c * taps * S;
           for (int64_t tap = 0; tap < taps; ++tap, w += S * kLanes) {
-            JAXOPS_UNROLL for (int i = 0; i < kRows; ++i) {
-              const float* x = pointers[tap * kBlock + row + i] + c;
-              JAXOPS_UNROLL for (int v = 0; v < V; ++v) {
-                const Vec value = load(x + v * kLanes, lanes);
-                JAXOPS_UNROLL for (int j = 0; j < S; ++j) sums[j][i][v] +=
-                    value * load(w + (v * taps * S + j) * kLanes);
+            const float* const* x = pointers + tap * kBlock + row;
+            JAXOPS_UNROLL for (int v = 0; v < V; ++v) {
+              // Hold the fewer of the pixels and the weights in registers, and stream the others.
+              constexpr int kHeld = std::min(S, kRows), kStreamed = std::max(S, kRows);
+              const auto pixel = [&](int i) {
+                return in_register(load(x[i] + c + v * kLanes, lanes));
+              };
+              const auto weight = [&](int j) {
+                return in_register(load(w + (v * taps * S + j) * kLanes));
+              };
+              Vec held[kHeld];
+              JAXOPS_UNROLL for (int h = 0; h < kHeld; ++h) held[h] =
+                  S > kRows ? pixel(h) : weight(h);
+              JAXOPS_UNROLL for (int s = 0; s < kStreamed; ++s) {
+                const Vec value = S > kRows ? weight(s) : pixel(s);
+                JAXOPS_UNROLL for (int h = 0; h < kHeld;
+                                   ++h)(S > kRows ? sums[s][h] : sums[h][s])[v] += value * held[h];
               }
             }
           }
@@ -83,6 +107,13 @@ void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& oper
                   swap_lanes<j + 1>(sums[j + 1][i][v]);
             }
           });
+          JAXOPS_UNROLL for (int i = 0; i < kRows; ++i) {
+            JAXOPS_UNROLL for (int v = 0; v < V; ++v) {
+              const int64_t ahead = (S == 1 ? kAhead : kBlock) * C + c + v * kLanes;
+              if (taps) prefetch(pointers[(taps - 1) * kBlock + row + i], ahead);
+              prefetch(operands.epilogue.out + offsets[row + i], ahead);
+            }
+          }
           operands.epilogue.finish(sums[0], offsets + row, c, C - c);
         };
         if (S == 1) {  // memory sets the pace, so go through it in order
@@ -99,11 +130,10 @@ void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& oper
 }
 
 template <int S>
-void narrow_kernel_gradient(const Pool& pool, const Convolution& conv, const float* image,
-                            const float* features, float* out) {
+void narrow_kernel_gradient(const Pool& pool, const Convolution& conv, const Sweep& sweep,
+                            const float* image, const float* features, float* out) {
   constexpr int kTaps = 3, kVectors = std::max(kRegisters / 8 / S, 1);
   constexpr int64_t kBlock = 32;
-  const Sweep sweep = Sweep::forward(conv);
   const int64_t C = conv.outputs, padded = round_up(C, kLanes), taps = sweep.taps(),
                 rows = round_up(taps, kTaps) * S;
   const int workers = pool.workers_for(2.0 * sweep.pixels() * padded * rows);
@@ -129,6 +159,10 @@ void narrow_kernel_gradient(const Pool& pool, const Convolution& conv, const flo
               for (int64_t i = 0; i < count; ++i) {
                 JAXOPS_UNROLL for (int v = 0; v < V; ++v) {
                   const Vec dy = load(features + (first + i) * C + c + v * kLanes, lanes);
+                  if (tap == 0) {
+                    prefetch(features + (first + i) * C + c, kBlock * C + v * kLanes);
+                    prefetch(pointers[(taps - 1) * kBlock + i] + c, kBlock * C + v * kLanes);
+                  }
                   Vec x[kTaps];
                   JAXOPS_UNROLL for (int t = 0; t < kTaps; ++t) x[t] =
                       load(pointers[(tap + t) * kBlock + i] + c + v * kLanes, lanes);

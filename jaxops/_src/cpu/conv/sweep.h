@@ -14,11 +14,11 @@ class Sweep {
     Sweep sweep(conv.batch, conv.inputs, conv.outputs);
     for (int a = 0; a < 3; ++a) {
       const Dim& dim = conv.dims[a];
-      sweep.axes_[a] = {dim.size, dim.out, dim.out, dim.stride, 0, 1, {}};
+      sweep.axes_[a] = {dim.size, dim.out, dim.out, dim.stride, 0, 1, dim.window, {}};
       for (int64_t t = 0; t < dim.window; ++t)
         sweep.axes_[a].taps.push_back({t, t * dim.dilation - dim.low});
     }
-    return sweep.with_taps(conv);
+    return sweep.with_taps();
   }
 
   template <class Body>
@@ -28,20 +28,38 @@ class Sweep {
     const auto phases = [&](int a, const auto& next) {
       const Dim& dim = conv.dims[a];
       for (int64_t phase = 0; phase < std::min(dim.stride, dim.size); ++phase) {
-        sweep.axes_[a] = {dim.out,    dim.size, ceil_div(dim.size - phase, dim.stride), 1, phase,
-                          dim.stride, {}};
-        for (int64_t t = 0; t < dim.window; ++t) {
+        sweep.axes_[a] = {dim.out,    dim.size, ceil_div(dim.size - phase, dim.stride),
+                          1,          phase,    dim.stride,
+                          dim.window, {}};
+        for (int64_t t = dim.window - 1; t >= 0; --t) {  // in order of reach
           const int64_t reach = phase + dim.low - t * dim.dilation;
           if (reach % dim.stride == 0) sweep.axes_[a].taps.push_back({t, reach / dim.stride});
         }
         next();
       }
     };
-    phases(0, [&] { phases(1, [&] { phases(2, [&] { body(sweep.with_taps(conv)); }); }); });
+    phases(0, [&] { phases(1, [&] { phases(2, [&] { body(sweep.with_taps()); }); }); });
   }
 
   int64_t pixels() const { return batch_ * axes_[0].count * axes_[1].count * axes_[2].count; }
   int64_t taps() const { return taps_.size(); }
+  int64_t line() const { return axes_[2].count; }
+
+  // The taps along the last axis, if they are neighbours and so are the windows. Otherwise 0.
+  int64_t sliding_taps() const {
+    const auto& taps = axes_[2].taps;
+    const int64_t count = taps.size();
+    return count && axes_[2].stride == 1 && taps.back().reach - taps[0].reach == count - 1 ? count
+                                                                                           : 0;
+  }
+  // For sliding taps: one tap per row of the window, over lines long enough for the whole window.
+  Sweep by_rows() const {
+    Sweep rows = *this;
+    rows.axes_[2].count += sliding_taps() - 1;
+    rows.axes_[2].taps.resize(1);
+    return rows.with_taps();
+  }
+
   int64_t kernel_tap(int64_t tap) const { return taps_[tap].index; }
 
   // For these pixels and taps, sets pointers[(tap - taps.begin) * stride + i] to the source pixel,
@@ -82,7 +100,7 @@ class Sweep {
     struct Tap {
       int64_t index, reach;
     };
-    int64_t source, result, count, stride, first, step;
+    int64_t source, result, count, stride, first, step, window;
     std::vector<Tap> taps;
   };
   struct Tap {
@@ -95,13 +113,12 @@ class Sweep {
         result_channels_(result_channels),
         zeros_(source_channels) {}
 
-  Sweep& with_taps(const Convolution& conv) {
+  Sweep& with_taps() {
     taps_.clear();
     for (const auto& d : axes_[0].taps) {
       for (const auto& h : axes_[1].taps) {
         for (const auto& w : axes_[2].taps) {
-          const int64_t index =
-              (d.index * conv.dims[1].window + h.index) * conv.dims[2].window + w.index;
+          const int64_t index = (d.index * axes_[1].window + h.index) * axes_[2].window + w.index;
           taps_.push_back({index, {d.reach, h.reach, w.reach}});
         }
       }

@@ -42,7 +42,7 @@ struct Softmax {
     for (int64_t first = 0; first < size(); first += kBlock) {
       Vec rest{}, gap{}, mass{}, ties{};
       each({first, std::min(first + kBlock, size())}, [&](int64_t at, int64_t lanes) {
-        if (Row) __builtin_prefetch(logits + size() + at, 0, 2);  // the next row
+        if (Row) prefetch(logits + at, size());  // the next row
         const Vec z = capped<Plain>(logit(at, lanes)), e = Exponential(z - m.peak).value();
         const Ints left_out = soft ? z == m.peak : index(at) == labels;
         rest += left_out ? Vec{} : e;

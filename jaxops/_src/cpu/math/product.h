@@ -48,12 +48,14 @@ constexpr auto tile_table(std::integer_sequence<int, I...>) {
 }
 
 // Writes the given columns of left * right, with row i at offsets[i]. They must begin at a panel,
-// and end at one or in the last vector.
+// and end at one or in the last vector. Taking the panels `backwards` every other time lets a
+// repeated product start with those still in the cache.
 inline void multiply(const Left& left, const Packed& right, Range columns, const Epilogue& epilogue,
-                     const int64_t* offsets) {
+                     const int64_t* offsets, bool backwards = false) {
   static constexpr auto kTiles =
       tile_table(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
-  for (int64_t column = columns.begin; column < columns.end; column += kPanel) {
+  for (int64_t i = 0, panels = ceil_div(columns.size(), kPanel); i < panels; ++i) {
+    const int64_t column = columns.begin + (backwards ? panels - 1 - i : i) * kPanel;
     const int64_t vector = column / kLanes, vectors = right.panel_vectors(vector);
     const float* panel = right.at(0, vector);
     for (int64_t row = 0; row < left.rows;) {
@@ -67,10 +69,10 @@ inline void multiply(const Left& left, const Packed& right, Range columns, const
   }
 }
 
-// Part `index` of `columns`, cut between panels.
-inline Range panel_range(int64_t columns, int64_t parts, int64_t index) {
-  const Range panels = Range::part(ceil_div(columns, kPanel), parts, index);
-  return {std::min(panels.begin * kPanel, columns), std::min(panels.end * kPanel, columns)};
+// Part `index` of `columns`, cut at multiples of `unit`.
+inline Range panel_range(int64_t columns, int64_t parts, int64_t index, int64_t unit = kPanel) {
+  const Range units = Range::part(ceil_div(columns, unit), parts, index);
+  return {std::min(units.begin * unit, columns), std::min(units.end * unit, columns)};
 }
 
 // The offsets of `rows` rows that lie `stride` apart.

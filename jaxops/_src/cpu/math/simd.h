@@ -77,6 +77,19 @@ JAXOPS_INLINE void clear(float* to, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, Vec{}, count - i);
 }
 
+// Keeps the compiler from loading a value again for each of its uses.
+JAXOPS_INLINE Vec in_register(Vec value) {
+#ifdef __x86_64__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+// Asks for the line `ahead` floats on, which need not exist, in L2.
+JAXOPS_INLINE void prefetch(const float* from, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + 4 * ahead), 0, 2);
+}
+
 // A NaN in `value` comes through.
 JAXOPS_INLINE Vec at_least(Vec value, Vec low) { return low > value ? low : value; }
 JAXOPS_INLINE Vec at_most(Vec value, Vec high) { return high < value ? high : value; }

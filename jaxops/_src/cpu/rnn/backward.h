@@ -17,7 +17,7 @@ class RnnBackward {
  public:
   RnnBackward(Call& call, const Layer& layer)
       : layer_(layer),
-        schedule_(layer, call.pool),
+        schedule_(layer, call.pool, kPanel),
         padded_(round_up(layer.hidden, kLanes)),
         kernels_(layer.directions, layer.width(), padded_ / kLanes),
         dh_(schedule_.most_rows() * padded_, schedule_.teams()),
@@ -87,7 +87,7 @@ class RnnBackward {
     }
     float *dh = dh_[task.team], *dc = dc_[task.team];
     multiply({pointers, live, H, layer_.gates(), live}, kernels_[task.direction], task.units,
-             {dh, nullptr, dh}, offsets_.data());
+             {dh, nullptr, dh}, offsets_.data(), step % 2);
     for (int64_t i = 0; i < live; ++i) {
       if (!layer_.fresh(task.direction, step, task.rows[i])) continue;
       for (float* part : {dh, dc}) clear(part + offsets_[i] + task.units.begin, task.units.size());

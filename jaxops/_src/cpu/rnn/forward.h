@@ -11,7 +11,7 @@ class RnnForward {
  public:
   RnnForward(Call& call, const Layer& layer)
       : layer_(layer),
-        schedule_(layer, call.pool),
+        schedule_(layer, call.pool, kPanel / std::gcd(layer.gates(), kTileVectors)),
         padded_(round_up(layer.hidden, kLanes)),
         width_(layer.gates() * padded_),
         chunk_(std::max<int64_t>(kChunkRows / schedule_.most_rows(), 1)),
@@ -59,29 +59,30 @@ class RnnForward {
       kernels[2 * d + 1] = call.argument({layer_.hidden, layer_.width()});
       for (int side : {0, 1}) biases[2 * d + side] = call.argument({layer_.width()}, kOptional);
     }
-    const int64_t panels = ceil_div(layer_.hidden, kPanel), gates = layer_.gates();
+    const int64_t gates = layer_.gates(), H = layer_.hidden, matrices = 2 * layer_.directions;
     const int workers =
-        call.pool.workers_for(16.0 * layer_.directions * (layer_.inputs + layer_.hidden) * width_);
-    parallel_for(call.pool, workers, layer_.directions * panels, [&](int64_t task, int) {
-      const Range units = panel_range(layer_.hidden, panels, task % panels);
-      for (int64_t side : {0, 1}) {
-        const int64_t direction = task / panels, matrix = 2 * direction + side;
-        const Packed to = (side ? recurrent_kernels_ : input_kernels_)[direction];
-        for (int64_t row = 0; row < to.depth;
-             row += 8) {  // few rows at a time: they share cache sets
-          for (int64_t unit = units.begin; unit < units.end; unit += kLanes) {
-            for (int64_t gate = 0; gate < gates; ++gate) {
-              const int64_t vector = unit / kLanes * gates + gate,
-                            from = gate * layer_.hidden + unit, lanes = layer_.hidden - unit;
-              to.set(row, std::min<int64_t>(8, to.depth - row), vector,
-                     kernels[matrix] + row * layer_.width() + from, layer_.width(), lanes);
-              if (row == 0)
-                store(biases_[matrix] + vector * kLanes,
-                      biases[matrix] ? load(biases[matrix] + from, lanes) : Vec{});
-            }
-          }
+        call.pool.workers_for(16.0 * layer_.directions * (layer_.inputs + H) * width_);
+    parallel_for(call.pool, workers, workers * matrices, [&](int64_t task, int) {
+      const int64_t matrix = task % matrices, part = task / matrices;
+      const Packed to = (matrix % 2 ? recurrent_kernels_ : input_kernels_)[matrix / 2];
+      const Range rows = Range::part(to.depth, workers, part);
+      const auto each_vector = [&](auto move) {
+        for (int64_t unit = 0, vector = 0; unit < H; unit += kLanes) {
+          for (int64_t gate = 0; gate < gates; ++gate) move(vector++, gate * H + unit, H - unit);
         }
+      };
+      for (int64_t row = rows.begin; row < rows.end;
+           row += 4) {  // few at a time: they share cache sets
+        each_vector([&](int64_t vector, int64_t column, int64_t lanes) {
+          to.set(row, std::min<int64_t>(4, rows.end - row), vector,
+                 kernels[matrix] + row * gates * H + column, gates * H, lanes);
+        });
       }
+      if (part) return;
+      each_vector([&](int64_t vector, int64_t column, int64_t lanes) {
+        store(biases_[matrix] + vector * kLanes,
+              biases[matrix] ? load(biases[matrix] + column, lanes) : Vec{});
+      });
     });
   }
 
@@ -142,7 +143,7 @@ class RnnForward {
       clear(cell_states_[task.team] + i * padded_ + begin, end - begin);
     }
     multiply({old_h, live, H}, recurrent_kernels_[d], columns(task),
-             {recurrent_terms_[task.team], biases_[2 * d + 1]}, offsets_.data());
+             {recurrent_terms_[task.team], biases_[2 * d + 1]}, offsets_.data(), step % 2);
 
     const float* input_terms = input_terms_[task.team] + input_term_at(step, 0);
     for (int64_t i = 0; i < task.count; ++i) {

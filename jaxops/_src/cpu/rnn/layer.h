@@ -77,9 +77,11 @@ class Schedule {
     Range units;
   };
 
-  Schedule(const Layer& layer, const Pool& pool)
+  // A slice has a multiple of `unit` hidden units, so that its columns are whole panels.
+  Schedule(const Layer& layer, const Pool& pool, int64_t unit)
       : layer_(layer),
         pool_(pool),
+        unit_(unit),
         workers_(pool.workers_for(layer.work() * (layer.hidden + 32))),
         order_(layer.rows) {
     constexpr int64_t kCachedWeights = 1 << 17, kWeightsPerSlice = 1 << 15;
@@ -89,7 +91,7 @@ class Schedule {
     int64_t groups =
         std::clamp<int64_t>(layer.rows / (weights > kCachedWeights ? 12 : 1), 1, wanted);
     slices_ = std::clamp<int64_t>(
-        std::min(weights / kWeightsPerSlice, ceil_div(layer.hidden, kPanel)), 1, wanted / groups);
+        std::min(weights / kWeightsPerSlice, ceil_div(layer.hidden, unit)), 1, wanted / groups);
     groups *= std::max<int64_t>(ceil_div(layer.rows, groups * kMostRows), 1);
 
     std::iota(order_.begin(), order_.end(), 0);
@@ -110,7 +112,7 @@ class Schedule {
   int64_t teams() const { return layer_.directions * (starts_.size() - 1); }
   int64_t most_rows() const { return most_rows_; }
 
-  // Calls body(task, phase) for each phase in order. Units are sliced between panels.
+  // Calls body(task, phase) for each phase in order.
   template <class Body>
   void run(int64_t phases, const Body& body) const {
     const bool sliced = slices_ > 1;
@@ -120,7 +122,7 @@ class Schedule {
                                     groups = starts_.size() - 1, group = team % groups;
                       const Task task{team / groups, team, order_.data() + starts_[group],
                                       starts_[group + 1] - starts_[group],
-                                      panel_range(layer_.hidden, slices_, index / teams())};
+                                      panel_range(layer_.hidden, slices_, index / teams(), unit_)};
                       for (int64_t end = sliced ? phase + 1 : phases; phase < end; ++phase)
                         body(task, phase);
                     });
@@ -136,6 +138,7 @@ class Schedule {
  private:
   const Layer& layer_;
   const Pool& pool_;
+  int64_t unit_;
   int workers_;
   int64_t slices_, most_rows_ = 1;
   std::vector<int64_t> order_, starts_;
