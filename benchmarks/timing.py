@@ -41,18 +41,25 @@ def measure(job: Job, rounds: int, only: set[str] | None) -> dict[str, Any]:
 
 
 def ceilings() -> dict[str, float]:
-    """FLOP/s of XLA's large matrix product, and bytes/s of its in-place pass over memory."""
+    """FLOP/s of the faster library's matrix product, and bytes/s of an in-place pass over memory."""
     side, size = 2048 if contenders.on_cpu() else 8192, 2**26
-    product = contenders.from_jax(jnp.matmul, *[contenders.random(0, side, side)] * 2)
+    matrix = contenders.random(0, side, side)
+    products = [contenders.from_jax(jnp.matmul, matrix, matrix), _torch_product(matrix)]
     held, add = [jnp.zeros(size)], jax.jit(lambda array: array + 1, donate_argnums=0)
 
     def stream() -> None:
         held[0] = add(held[0]).block_until_ready()
 
     return {
-        "flops": 2 * side**3 / min(_turn(product) for _ in range(5)),
+        "flops": 2 * side**3 / min(_turn(each) for each in products * 5 if each),
         "bytes": 8 * size / min(_turn(Contender(stream, list)) for _ in range(5)),
     }
+
+
+@contenders.needs_torch
+def _torch_product(torch: Any, tensor: Any, matrix: np.ndarray) -> Contender:
+    operand = tensor(matrix)
+    return contenders.from_torch(torch, lambda: operand @ operand)
 
 
 def _check_agreement(field: dict[str, Contender], tolerance: float) -> dict[str, float]:

@@ -195,6 +195,19 @@ def test_backward_pass_keeps_only_the_logits():
     assert [leaf.dtype for leaf in large] == [jnp.bfloat16]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "axis"), [(jnp.bfloat16, 2), (jnp.float16, 2), (jnp.bfloat16, 1)]
+)
+def test_no_float32_copy_of_half_precision_logits(dtype, axis):
+    rng = np.random.default_rng(0)
+    logits = normal(rng, 3, 343, 8191, dtype=dtype)
+    labels = rng.integers(0, logits.shape[axis], np.delete(logits.shape, axis))
+    train = jax.jit(jax.value_and_grad(functools.partial(jaxops.softmax_cross_entropy, axis=axis)))
+    compiled = train.lower(logits, labels).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < logits.nbytes / 2
+    assert_close(compiled(logits, labels)[0], oracle.cross_entropy(logits, labels, axis)[0])
+
+
 def test_unused_probabilities_cost_nothing():
     def loss(z, labels):
         return jaxops.spatial_softmax_with_loss(z, labels, implementation="xla")[1]

@@ -19,7 +19,6 @@ from jaxops._src.conv import reference, transposing
 from jaxops._src.conv.geometry import Dim, Geometry
 
 _UNROLLED_TAPS = 64  # past this many, a loop over the taps keeps compile time flat
-_FEW_CHANNELS = 4  # below a vector's worth, a convolution over the batch crawls
 
 
 def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -33,6 +32,12 @@ def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Arra
         return jnp.tensordot(_window(geometry, image)(0), kernel.reshape(kernel.shape[-2:]), 1)
     if not jnp.issubdtype(image.dtype, jnp.floating):  # XLA has fast integer products only
         return jnp.tensordot(_patches(geometry, image), lax.collapse(kernel, 0, -1), 1)
+    if len(geometry.dims) == 3 and geometry.dims[0].window <= _UNROLLED_TAPS:
+        planar, planes = _planes(geometry, image)
+        total = functools.reduce(
+            jnp.add, (forward(planar, *pair) for pair in zip(planes, kernel, strict=True))
+        )
+        return total.reshape(image.shape[0], *geometry.each("out"), kernel.shape[-1])
     return reference.forward(geometry, image, kernel, None)
 
 
@@ -51,9 +56,14 @@ def kernel_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -
         return _depthwise_gradient(geometry, image, features)
     if groups > 1:
         return _per_group(kernel_gradient, geometry, image, features)
-    if geometry.taps == 1 or (inputs <= _FEW_CHANNELS and geometry.taps <= _UNROLLED_TAPS):
+    if geometry.taps == 1:
         product = jnp.tensordot(_patches(geometry, image), features, (leading, leading))
         return product.reshape(*window, inputs, features.shape[-1])
+    if len(geometry.dims) == 3 and window[0] <= _UNROLLED_TAPS:
+        planar, planes = _planes(geometry, image)
+        return jnp.stack(
+            [kernel_gradient(planar, each, lax.collapse(features, 0, 2)) for each in planes]
+        )
     # A convolution over the batch, with the features as its kernel.
     dims = tuple(
         Dim(dim.size, dim.out, dim.dilation, dim.stride, dim.low, _exact_high(dim))
@@ -91,6 +101,13 @@ def _depthwise_gradient(geometry: Geometry, image: jax.Array, features: jax.Arra
     at = _window(geometry, jnp.repeat(image, channels // geometry.groups, axis=-1))
     sums = lax.map(lambda tap: (at(tap) * features).sum(leading), jnp.arange(geometry.taps))
     return sums.reshape(*geometry.each("window"), 1, channels)
+
+
+def _planes(geometry: Geometry, image: jax.Array) -> tuple[Geometry, list[jax.Array]]:
+    """XLA's 3-D convolution is slow, so: the 2-D one, and its batch for each tap in depth."""
+    depth, *plane = geometry.dims
+    at = _window(Geometry((depth, *(Dim(dim.size, 1) for dim in plane))), image)
+    return Geometry(tuple(plane)), [lax.collapse(at(tap), 0, 2) for tap in range(depth.window)]
 
 
 def _patches(geometry: Geometry, image: jax.Array) -> jax.Array:

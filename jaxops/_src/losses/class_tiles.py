@@ -27,9 +27,9 @@ def forward(spec: LossSpec, target: Target, args: LinearArgs) -> tuple[Moments, 
 
     def nothing_yet(length: int) -> Any:
         zero = jnp.zeros((tokens.blocks, length), products.wide)
-        spread = [zero, zero] if moments.has_spread(spec, args.targets) else []
+        sums = [zero] * (moments.count(spec, args.targets) - 1)
         best = (zero - jnp.inf, jnp.zeros(zero.shape, jnp.int32)) if spec.aux else None
-        return Moments(zero + jnp.finfo(zero.dtype).min, zero, zero, *spread), best
+        return Moments(zero + jnp.finfo(zero.dtype).min, *sums), best
 
     def over_tokens(rows: Window, carry: Any) -> Any:
         x, targets = token_tile(tokens, rows, args)
@@ -107,14 +107,7 @@ def _class_tile(
     weights = take(args.targets.class_weights)
     weights = None if weights is None else weights[None, None]
     tile = Tile((2, 3), args.kernel.shape[1], index[None, None], weights, overlaps)
-    kernel = args.kernel
-    if tiling.slices_bits(
-        target, kernel
-    ):  # tied to the loop, or XLA would convert it all beforehand
-        kernel, start = lax.optimization_barrier((kernel, window.start))
-        window = window._replace(start=start)
-    kernel = window.take(classes.split(_stored(target, kernel), 1), 2)
-    return lax.bitcast_convert_type(kernel, args.kernel.dtype), take(args.bias), tile
+    return window.take_large(target, classes.split(args.kernel, 1), 2), take(args.bias), tile
 
 
 def _stored(target: Target, kernel: jax.Array) -> jax.Array:

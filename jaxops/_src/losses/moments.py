@@ -38,9 +38,9 @@ def whole(spec: LossSpec, logits: jax.Array, targets: Targets) -> Tile:
     return Tile((spec.axis,), logits.shape[spec.axis], index, weights)
 
 
-def has_spread(spec: LossSpec, targets: Targets) -> bool:
-    """Whether the target has a `q`."""
-    return targets.soft or spec.label_smoothing > 0
+def count(spec: LossSpec, targets: Targets) -> int:
+    """How many of the moments there are: the last two only if the target has a `q`."""
+    return 5 if targets.soft or spec.label_smoothing > 0 else 3
 
 
 def measure(spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile) -> Moments:
@@ -56,7 +56,7 @@ def measure(spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile) -> 
         picked = jnp.where(left_out, z, 0).sum(tile.axes)
     rest = jnp.where(left_out, 0, jnp.exp(-below)).sum(tile.axes)
     rest = rest if ties is None else rest + ties
-    if not has_spread(spec, targets):
+    if count(spec, targets) == 3:
         return Moments(peak, rest, picked)
     q = jnp.broadcast_to(_spread(spec, targets, tile), z.shape)
     gap = jnp.where(q == 0, 0, q * below).sum(tile.axes)

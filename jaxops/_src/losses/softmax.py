@@ -1,5 +1,6 @@
 """The loss on whole logits, as an op for the back end."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 
 from jaxops._src.backend import choice, library
 from jaxops._src.backend.op import Implementation, Op, Target
-from jaxops._src.losses import moments, reference
+from jaxops._src.losses import moments, reference, tiling
 from jaxops._src.losses.moments import Moments
 from jaxops._src.losses.spec import LogitsArgs, LossSpec, Targets
+
+_CACHED_LOGITS = 2**19
 
 
 def xla_pass(
@@ -26,7 +29,7 @@ def native_pass(
     spec: LossSpec, logits: jax.Array, targets: Targets, differentiate: bool
 ) -> tuple[Moments, Any]:
     """As `xla_pass`, reading the logits from memory once (cpu/losses/)."""
-    count = 5 if moments.has_spread(spec, targets) else 3
+    count = moments.count(spec, targets)
     sums = [targets.weight.shape] * count + [None] * (5 - count)
     labels = (None, targets.labels) if targets.soft else (targets.labels, None)
     *found, gradient = library.call(
@@ -51,7 +54,34 @@ def _results(spec: LossSpec, args: LogitsArgs, found: Moments, wanted: Any) -> A
 
 
 def _xla_forward(spec: LossSpec, target: Target, args: LogitsArgs, wanted: Any) -> Any:
+    size = args.logits.size
+    large = isinstance(size, int) and size > _CACHED_LOGITS
+    if large and (target.platform, target.devices) == ("cpu", 1):
+        return _results(spec, args, _moments_in_cache(spec, target, args), wanted)
     return _results(spec, args, xla_pass(spec, *args, differentiate=False)[0], wanted)
+
+
+def _moments_in_cache(spec: LossSpec, target: Target, args: LogitsArgs) -> Moments:
+    """On a CPU, XLA writes out whatever it sums. For a few positions at a time, that is cheap."""
+    logits, targets = args
+    outer, inner = math.prod(logits.shape[: spec.axis]), math.prod(logits.shape[spec.axis + 1 :])
+    arrays = [each.reshape(outer, -1, inner) for each in (logits, *targets[:3])]
+    axis, length = (0, outer) if outer >= inner else (2, inner)
+    positions = tiling.Axis.of(length, max(_CACHED_LOGITS * length // logits.size, 1), 1)
+
+    def body(window: tiling.Window, carry: Moments) -> Moments:
+        z, labels, *weights = (window.take_large(target, each, axis) for each in arrays)
+        labels = labels if targets.soft else labels[:, 0]
+        part = Targets(labels, weights[0][:, 0], weights[1][:, 0], targets.class_weights)
+        found, _ = xla_pass(dataclasses.replace(spec, axis=1), z, part, differentiate=False)
+        return jax.tree.map(lambda old, new: window.put(old, new, axis // 2), carry, found)
+
+    start = Moments(
+        *[jnp.zeros((outer, inner), targets.weight.dtype)] * moments.count(spec, targets)
+    )
+    return jax.tree.map(
+        lambda each: each.reshape(targets.weight.shape), positions.loop(body, start)
+    )
 
 
 def _xla_backward(

@@ -23,7 +23,10 @@ def _scratch(args: LinearArgs, tokens: int, classes: int) -> int:
     """A bound, in bytes, on what both passes hold at once with tiles of this size."""
     count, width = _token_count(args), args.x.shape[1]
     whole = count * (2 * width + 16) + 4 * args.kernel.shape[1]  # dx, and vectors
-    tile = 3 * tokens * classes + 4 * classes * width + 4 * tokens * width
+    # A tile of the kernel, a term of its gradient, their sum and its cast. A whole kernel of the
+    # sums' dtype is read in place and summed in the result, which leaves only the term.
+    in_place = classes == args.kernel.shape[1] and args.kernel.dtype == args.targets.weight.dtype
+    tile = (3 * tokens + (1 if in_place else 4) * width) * classes + 4 * tokens * width
     return (whole + tile) * args.targets.weight.dtype.itemsize + 2**14
 
 
@@ -32,12 +35,12 @@ def _token_count(args: LinearArgs) -> int:
     return args.x.shape[0] if isinstance(args.x.shape[0], int) else _ACCELERATOR_TOKENS
 
 
-def slices_bits(target: Target, kernel: jax.Array) -> bool:
+def slices_bits(target: Target, array: jax.Array) -> bool:
     """On a CPU, XLA widens a whole bfloat16 array to slice or update it, but not its bits.
 
-    Turning the gradient's bits back into bfloat16 then costs one copy of it.
+    Turning the kernel gradient's bits back into bfloat16 then costs one copy of it.
     """
-    return target.platform == "cpu" and kernel.dtype == jnp.bfloat16
+    return target.platform == "cpu" and array.dtype == jnp.bfloat16
 
 
 def check_limit(spec: LossSpec, target: Target, args: LinearArgs) -> None:
@@ -136,6 +139,15 @@ class Window(NamedTuple):
     def take(self, array: jax.Array, axis: int) -> jax.Array:
         """This tile of `array`."""
         return lax.dynamic_slice_in_dim(array, self.start, self.size, axis)
+
+    def take_large(self, target: Target, array: jax.Array, axis: int) -> jax.Array:
+        """As `take`, for an array too large to let XLA widen: see `slices_bits`."""
+        if not slices_bits(target, array):
+            return self.take(array, axis)
+        # Tied to the loop, or XLA would convert it all beforehand.
+        array, start = lax.optimization_barrier((array, self.start))
+        bits = self._replace(start=start).take(lax.bitcast_convert_type(array, jnp.uint16), axis)
+        return lax.bitcast_convert_type(bits, array.dtype)
 
     def put(self, array: jax.Array, values: jax.Array, axis: int) -> jax.Array:
         """`array`, with the new part of this tile set to `values`."""
