@@ -10,7 +10,7 @@ RUNNER_TESTS := -m "native and not slow" -k "not one_trip" \
 	tests/conv/test_values.py tests/losses/test_softmax.py tests/rnn/test_values.py
 
 .PHONY: help demo test test-isas test-sanitizers test-aarch64 test-accelerators test-slow \
-	test-notebooks test-installs lint notebooks benchmark torch
+	test-notebooks test-installs lint notebooks benchmark gpu torch
 .PRECIOUS: .venv/with-%
 
 help:
@@ -66,6 +66,13 @@ notebooks: .venv/with-examples .venv/with-notebooks .venv/with-torch ## open the
 
 benchmark: .venv/with-test .venv/with-torch ## time jaxops beside its peers; ARGS=--help
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: ## tests and benchmark on a GPU, with the JAX and PyTorch that are already installed
+	$(PYTHON) -c 'import jax; assert jax.default_backend() == "gpu", "JAX finds no GPU"'
+	XLA_PYTHON_CLIENT_PREALLOCATE=false JAXOPS_TEST_ON_GPU=1 JAXOPS_TEST_EXAMPLES=3 \
+		$(PYTHON) -m pytest -q -n 8 -k "(xla or pallas)" \
+		tests/conv/test_values.py tests/losses/test_softmax.py tests/rnn/test_values.py
+	$(PYTHON) -m benchmarks --rounds 2 --only PyTorch pallas optax lax
 
 .venv/ready: pyproject.toml $(CPP)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -100,6 +100,9 @@ FAMILIES: dict[str, dict[str, Shape]] = {
         "1-D 1024/256 B1 17152 1>512": Conv(1, (17152,), 1, 512, 1024, 256),
         "3-D 3x3x3 B2 16x28x28 32>32": Conv(2, (16, 28, 28), 32, 32, 3),
         "first 3x3 B8 28x28 128>128": Conv(8, (28, 28), 128, 128, 3, channels_first=True),
+        "first depthwise 3x3 B8 56x56 144": Conv(
+            8, (56, 56), 144, 144, 3, groups=144, channels_first=True
+        ),
         "first 1-D B1 1024 1000>1000": Conv(1, (1024,), 1000, 1000, 3, channels_first=True),
         "first 1-D B1 1024 1000>1000 in scan": Conv(
             1, (1024,), 1000, 1000, 3, channels_first=True, in_scan=True

@@ -41,7 +41,7 @@ def measure(job: Job, rounds: int, only: set[str] | None) -> dict[str, Any]:
 
 
 def ceilings() -> dict[str, float]:
-    """FLOP/s of the faster library's matrix product, and bytes/s of an in-place pass over memory."""
+    """FLOP/s of the faster matrix product, and bytes/s of an in-place pass over memory."""
     side, size = 2048 if contenders.on_cpu() else 8192, 2**26
     matrix = contenders.random(0, side, side)
     products = [contenders.from_jax(jnp.matmul, matrix, matrix), _torch_product(matrix)]

@@ -15,6 +15,9 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 jax.config.update("jax_num_cpu_devices", 8)
 # Most of the suite is compiling small programs, where LLVM's optimiser is the larger cost.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# A GPU's default products keep too few bits for these tolerances.
+if os.environ.get("JAXOPS_TEST_ON_GPU"):
+    jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile(

@@ -17,7 +17,7 @@ def implementations(*names):
 
 def native_marks():
     """JAXOPS_REQUIRE_NATIVE=1 turns the skip into the failure that the test would give."""
-    absent = library.load().absent
+    absent = library.load().absent if jax.default_backend() == "cpu" else "it is for a CPU"
     optional = not os.environ.get("JAXOPS_REQUIRE_NATIVE")
     return [pytest.mark.native, pytest.mark.skipif(bool(absent) and optional, reason=absent or "")]
 

@@ -72,6 +72,7 @@ def test_activations(activation, implementation):
         ((2, 9, 30, 150), (3, 3, 1, 150), {"groups": 150, "padding": 1}),
         ((2, 130, 20), (4, 1, 20), {"groups": 20, "padding": [(3, 0)]}),
         ((1, 9, 17, 21), (5, 7, 1, 21), {"groups": 21, "padding": 2, "stride": (2, 1)}),
+        ((2, 8, 9, 7), (3, 3, 1, 21), {"groups": 7, "padding": 1}),
         ((2, 12, 13, 6), (9, 9, 1, 6), {"groups": 6, "padding": 4, "stride": 2}),
         ((2, 8, 9, 42), (3, 3, 2, 42), {"groups": 21, "padding": 1, "stride": 2}),
         ((1, 7, 5), (70, 1, 5), {"stride": 32, "padding": 3, "output_padding": 2}),
@@ -129,6 +130,27 @@ def test_named_padding_and_the_adjoint(name, pair):
     extra = 0 if "SAME" in name else 1
     got = jaxops.conv_transpose(y, kernel, padding=name, output_padding=extra, **options)
     assert_close(got, adjoint(y))
+
+
+def test_channels_first(implementation):
+    rng = np.random.default_rng(0)
+    x, kernel, side = (
+        normal(rng, 2, 131, 5, 29),
+        normal(rng, 19, 131, 1, 3),
+        normal(rng, 2, 19, 5, 27),
+    )
+
+    def exact(x, kernel, side):
+        y = oracle.conv(np.moveaxis(x, 1, -1), kernel.transpose(2, 3, 1, 0))
+        return np.maximum(np.moveaxis(y, -1, 1) + side, 0)
+
+    def run(x, kernel, side):
+        options = {"padding": 0, "activation": "relu", "implementation": implementation}
+        return jaxops.conv(x, kernel, None, side, channels_first=True, **options)
+
+    y, gradients = outputs_and_gradients(run, (x, kernel, side), side)
+    assert_close(y, exact(x, kernel, side))
+    assert_gradients(exact, (x, kernel, side), side, gradients, 1e-5, rng)
 
 
 def test_only_a_linear_convolution_has_a_transpose():

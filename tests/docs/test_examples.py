@@ -42,7 +42,7 @@ def test_docstring(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     text, namespace = page.read_text(), {"__name__": "__main__"}
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+    for target in re.findall(r"\]\(([\w./-]+)[)#]", text):
         assert (page.parent / target).exists(), f"{page.name} links to {target}"
     for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if "import torch" in block:

@@ -1,34 +1,50 @@
 """Moving between PyTorch's layout and channels last, which the CPU code works in."""
 
+import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxops._src.conv.spec import ConvArgs, ConvSpec
+from jaxops._src.conv.spec import ConvArgs
 
 
-def data_in(spec: ConvSpec, array: Any) -> Any:
-    """An image or features, or None, to channels last."""
-    return jnp.moveaxis(array, 1, -1) if spec.channels_first and array is not None else array
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Converts to channels last (`in`) and back (`out`), if `first`. None passes through."""
 
+    first: bool
+    swap: Callable[[jax.Array], jax.Array] | None = None  # [N, A, B] to [N, B, A], faster than XLA
 
-def data_out(spec: ConvSpec, array: Any) -> Any:
-    """Undoes `data_in`."""
-    return jnp.moveaxis(array, -1, 1) if spec.channels_first and array is not None else array
+    def data_in(self, array: Any) -> Any:
+        """An image or features."""
+        return self._rotate(array, 1, 2)
 
+    def data_out(self, array: Any) -> Any:
+        """An image or features."""
+        return self._rotate(array, 1, -1)
 
-def kernel_out(spec: ConvSpec, kernel: Any) -> Any:
-    """A kernel, or None, from `[*window, in, out]` to the caller's layout."""
-    return (
-        jnp.moveaxis(kernel, (-1, -2), (0, 1))
-        if spec.channels_first and kernel is not None
-        else kernel
-    )
+    def kernel_out(self, kernel: Any) -> Any:
+        """A kernel."""
+        if not self.first or kernel is None:
+            return kernel
+        return self._rotate(jnp.moveaxis(kernel, -2, 0), 0, -1)
 
+    def args_in(self, args: ConvArgs) -> ConvArgs:
+        """All arguments."""
+        kernel = jnp.moveaxis(self._rotate(args.kernel, 0, 1), 0, -2) if self.first else args.kernel
+        return ConvArgs(self.data_in(args.x), kernel, args.bias, self.data_in(args.side_input))
 
-def args_in(spec: ConvSpec, args: ConvArgs) -> ConvArgs:
-    """All arguments to channels last."""
-    kernel: jax.Array = args.kernel
-    kernel = jnp.moveaxis(kernel, (0, 1), (-1, -2)) if spec.channels_first else kernel
-    return ConvArgs(data_in(spec, args.x), kernel, args.bias, data_in(spec, args.side_input))
+    def _rotate(self, array: Any, start: int, cut: int) -> Any:
+        """Exchanges the axes `[start:cut]` with the axes `[cut:]`."""
+        if not self.first or array is None:
+            return array
+        axes = tuple(range(array.ndim))
+        order = axes[:start] + axes[cut:] + axes[start:cut]
+        if self.swap is None or array.dtype != jnp.float32:
+            return array.transpose(order)
+        shape = array.shape
+        blocks = array.reshape(*map(math.prod, (shape[:start], shape[start:cut], shape[cut:])))
+        return self.swap(blocks).reshape([shape[axis] for axis in order])

@@ -1,9 +1,12 @@
 """The convolution on the C++ kernels (cpu/conv/). Channels last."""
 
+import dataclasses
+import functools
 import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxops._src.backend import choice, library
@@ -28,13 +31,20 @@ def lacks(spec: ConvSpec, args: ConvArgs) -> str | None:
 def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
     geometry, (x, kernel, _, _) = spec.geometry, args
     channels = kernel.shape[-2] * geometry.groups, kernel.shape[-1]
+
+    def bare_transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
+        bare = ConvSpec(geometry, True, False, spec.precision, spec.out_dtype)
+        return _fused(bare, ConvArgs(features, kernel, None, None))
+
     if spec.transposed and transposing.suits_overlap_add(geometry, kernel):
-
-        def transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
-            bare = ConvSpec(geometry, True, False, spec.precision, spec.out_dtype)
-            return _fused(bare, ConvArgs(features, kernel, None, None))
-
-        total = transposing.by_overlap_add(transposed, geometry, x, kernel)
+        total = transposing.by_overlap_add(bare_transposed, geometry, x, kernel)
+        return passes.epilogue(spec, total, args)
+    if copies := _small_multiplier(geometry, *channels):
+        depthwise = _with_groups(spec, channels[1])
+        if not spec.transposed:
+            return _fused(depthwise, args._replace(x=jnp.repeat(x, copies, axis=-1)))
+        each = bare_transposed(depthwise.geometry, x, kernel)
+        total = functools.reduce(jnp.add, (each[..., at::copies] for at in range(copies)))
         return passes.epilogue(spec, total, args)
     sizes = geometry.each("size" if spec.transposed else "out")
     shape = (x.shape[0], *sizes, channels[0 if spec.transposed else 1])
@@ -45,9 +55,30 @@ def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
 
 def _kernel_gradient(spec: ConvSpec, image: jax.Array, features: jax.Array) -> jax.Array:
     inputs, outputs = image.shape[-1], features.shape[-1]
+    if copies := _small_multiplier(spec.geometry, inputs, outputs):
+        return _kernel_gradient(
+            _with_groups(spec, outputs), jnp.repeat(image, copies, -1), features
+        )
     shape = (*spec.geometry.each("window"), inputs // spec.geometry.groups, outputs)
     ints = _sizes(spec, image.shape[0], inputs, outputs)
     return library.call("conv_kernel_gradient", [shape], [image, features], ints)[0]
+
+
+def _small_multiplier(geometry: Geometry, inputs: int, outputs: int) -> int:
+    """A depthwise multiplier too small to fill a vector, or 0. Repeating the image makes it 1."""
+    return (
+        outputs // inputs
+        if geometry.groups == inputs and 1 < outputs // inputs <= 8 < outputs
+        else 0
+    )
+
+
+def _with_groups(spec: ConvSpec, groups: int) -> ConvSpec:
+    return dataclasses.replace(spec, geometry=Geometry(spec.geometry.dims, groups))
+
+
+def _swap_axes(array: jax.Array) -> jax.Array:
+    return library.call("conv_swap_axes", [array.mT.shape], [array], array.shape)[0]
 
 
 def _epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -74,4 +105,4 @@ def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> list[int]:
     return [batch, spec.geometry.groups, inputs, outputs, exact, *fields]
 
 
-KERNELS = passes.Kernels(_fused, _kernel_gradient, _epilogue_gradient)
+KERNELS = passes.Kernels(_fused, _kernel_gradient, _epilogue_gradient, swap_axes=_swap_axes)

@@ -10,8 +10,9 @@ from jax import lax
 
 from jaxops._src import checks
 from jaxops._src.backend.op import Arrays
-from jaxops._src.conv import layout, reference
+from jaxops._src.conv import reference
 from jaxops._src.conv.activations import Activation
+from jaxops._src.conv.layout import Layout
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
 
 
@@ -23,17 +24,16 @@ class Kernels:
     kernel_gradient: Callable[[ConvSpec, jax.Array, jax.Array], jax.Array]  # (image, features)
     epilogue_gradient: Callable[[ConvSpec, Any, jax.Array], tuple[jax.Array, jax.Array]]
     channels_last: bool = True  # whether they need it
+    swap_axes: Callable[[jax.Array], jax.Array] | None = None  # see `Layout`
 
 
 def forward(kernels: Kernels, spec: ConvSpec, args: ConvArgs, wanted: Any) -> tuple[Arrays, Arrays]:
     """The output, and what tells the activation's slope: the output again, or its input."""
-    inner, args = _laid_out(kernels, spec, args)
+    layout, inner, args = _laid_out(kernels, spec, args)
     if not spec.activation.monotonic:
         wide = checks.accumulator_dtype(args.x.dtype, spec.out_dtype)
         inner = dataclasses.replace(inner, activation=Activation(), out_dtype=wide)
-    y = kept = kernels.fused(inner, args)
-    if kernels.channels_last:
-        y = kept = layout.data_out(spec, y)
+    y = kept = layout.data_out(kernels.fused(inner, args))
     if not spec.activation.monotonic:
         y = reference.to_output(spec.activation(kept), spec.out_dtype)
     if wanted is None or spec.activation == Activation():
@@ -48,10 +48,9 @@ def backward(
     kernels: Kernels, spec: ConvSpec, args: ConvArgs, wanted: Any, saved: Arrays, dy: jax.Array
 ) -> ConvArgs:
     """The gradients that are wanted."""
-    inner, args = _laid_out(kernels, spec, args)
-    outer = spec if kernels.channels_last else dataclasses.replace(spec, channels_first=False)
-    kept = layout.data_in(outer, saved[0]) if saved else None
-    dz, dbias = kernels.epilogue_gradient(inner, kept, layout.data_in(outer, dy))
+    layout, inner, args = _laid_out(kernels, spec, args)
+    kept = layout.data_in(saved[0]) if saved else None
+    dz, dbias = kernels.epilogue_gradient(inner, kept, layout.data_in(dy))
     dx = dkernel = None
     if wanted.x:
         adjoint = dataclasses.replace(
@@ -61,8 +60,8 @@ def backward(
     if wanted.kernel:
         image, features = (dz, args.x) if spec.transposed else (args.x, dz)
         dkernel = kernels.kernel_gradient(inner, image, features) * spec.scale
-    dside = layout.data_out(outer, dz * spec.side_scale)
-    return ConvArgs(layout.data_out(outer, dx), layout.kernel_out(outer, dkernel), dbias, dside)
+    dside = layout.data_out(dz * spec.side_scale)
+    return ConvArgs(layout.data_out(dx), layout.kernel_out(dkernel), dbias, dside)
 
 
 def epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -78,7 +77,9 @@ def epilogue(spec: ConvSpec, total: jax.Array, args: ConvArgs) -> jax.Array:
     return reference.to_output(spec.activation(z), spec.out_dtype)
 
 
-def _laid_out(kernels: Kernels, spec: ConvSpec, args: ConvArgs) -> tuple[ConvSpec, ConvArgs]:
-    if not kernels.channels_last:
-        return spec, args
-    return dataclasses.replace(spec, channels_first=False), layout.args_in(spec, args)
+def _laid_out(
+    kernels: Kernels, spec: ConvSpec, args: ConvArgs
+) -> tuple[Layout, ConvSpec, ConvArgs]:
+    layout = Layout(spec.channels_first and kernels.channels_last, kernels.swap_axes)
+    inner = dataclasses.replace(spec, channels_first=False) if layout.first else spec
+    return layout, inner, layout.args_in(args)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxops._src import checks
 from jaxops._src.backend.op import Target
-from jaxops._src.conv import formulations, layout, passes, reference, transposing
+from jaxops._src.conv import formulations, passes, reference, transposing
+from jaxops._src.conv.layout import Layout
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
 
 _EXACT_IN_FLOAT32 = 2**24 // 128**2  # products of int8 that float32 can add without rounding
@@ -59,8 +60,9 @@ def _integer_total(spec: ConvSpec, args: ConvArgs) -> jax.Array:
         return _integer_total(bare, ConvArgs(image, kernel, None, None))
 
     # cuDNN has integer convolutions in the forward direction only.
-    x, kernel, _, _ = layout.args_in(spec, args)
-    return layout.data_out(spec, transposing.by_phases(forward, spec.geometry, x, kernel, wide))
+    layout = Layout(spec.channels_first)
+    x, kernel, _, _ = layout.args_in(args)
+    return layout.data_out(transposing.by_phases(forward, spec.geometry, x, kernel, wide))
 
 
 def _accelerator_kernel_gradient(

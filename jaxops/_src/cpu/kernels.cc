@@ -12,6 +12,7 @@ void run(std::string_view name, Call& call) {
       {"conv", conv},
       {"conv_epilogue_gradient", conv_epilogue_gradient},
       {"conv_kernel_gradient", conv_kernel_gradient},
+      {"conv_swap_axes", conv_swap_axes},
       {"cross_entropy", cross_entropy},
       {"rnn_backward_input", rnn_backward_input},
       {"rnn_backward_steps", rnn_backward_steps},

@@ -107,7 +107,8 @@ def _class_tile(
     weights = take(args.targets.class_weights)
     weights = None if weights is None else weights[None, None]
     tile = Tile((2, 3), args.kernel.shape[1], index[None, None], weights, overlaps)
-    return window.take_large(target, classes.split(args.kernel, 1), 2), take(args.bias), tile
+    shape = (args.kernel.shape[0], classes.blocks, classes.length)
+    return window.take_large(target, args.kernel, shape, 2), take(args.bias), tile
 
 
 def _stored(target: Target, kernel: jax.Array) -> jax.Array:

@@ -65,19 +65,20 @@ def _moments_in_cache(spec: LossSpec, target: Target, args: LogitsArgs) -> Momen
     """On a CPU, XLA writes out whatever it sums. For a few positions at a time, that is cheap."""
     logits, targets = args
     outer, inner = math.prod(logits.shape[: spec.axis]), math.prod(logits.shape[spec.axis + 1 :])
-    arrays = [each.reshape(outer, -1, inner) for each in (logits, *targets[:3])]
+    tail = (inner,) if inner > 1 else ()  # XLA would copy the logits to drop an axis of size 1
+    arrays, shape = (logits, *targets[:3]), (outer, -1, *tail)
     axis, length = (0, outer) if outer >= inner else (2, inner)
     positions = tiling.Axis.of(length, max(_CACHED_LOGITS * length // logits.size, 1), 1)
 
     def body(window: tiling.Window, carry: Moments) -> Moments:
-        z, labels, *weights = (window.take_large(target, each, axis) for each in arrays)
+        z, labels, *weights = (window.take_large(target, each, shape, axis) for each in arrays)
         labels = labels if targets.soft else labels[:, 0]
         part = Targets(labels, weights[0][:, 0], weights[1][:, 0], targets.class_weights)
         found, _ = xla_pass(dataclasses.replace(spec, axis=1), z, part, differentiate=False)
         return jax.tree.map(lambda old, new: window.put(old, new, axis // 2), carry, found)
 
     start = Moments(
-        *[jnp.zeros((outer, inner), targets.weight.dtype)] * moments.count(spec, targets)
+        *[jnp.zeros((outer, *tail), targets.weight.dtype)] * moments.count(spec, targets)
     )
     return jax.tree.map(
         lambda each: each.reshape(targets.weight.shape), positions.loop(body, start)

@@ -140,14 +140,14 @@ class Window(NamedTuple):
         """This tile of `array`."""
         return lax.dynamic_slice_in_dim(array, self.start, self.size, axis)
 
-    def take_large(self, target: Target, array: jax.Array, axis: int) -> jax.Array:
-        """As `take`, for an array too large to let XLA widen: see `slices_bits`."""
+    def take_large(self, target: Target, array: jax.Array, shape: Any, axis: int) -> jax.Array:
+        """`take` of `array.reshape(shape)`, without letting XLA widen it all: see `slices_bits`."""
         if not slices_bits(target, array):
-            return self.take(array, axis)
+            return self.take(array.reshape(shape), axis)
         # Tied to the loop, or XLA would convert it all beforehand.
         array, start = lax.optimization_barrier((array, self.start))
-        bits = self._replace(start=start).take(lax.bitcast_convert_type(array, jnp.uint16), axis)
-        return lax.bitcast_convert_type(bits, array.dtype)
+        bits = lax.bitcast_convert_type(array, jnp.uint16).reshape(shape)
+        return lax.bitcast_convert_type(self._replace(start=start).take(bits, axis), array.dtype)
 
     def put(self, array: jax.Array, values: jax.Array, axis: int) -> jax.Array:
         """`array`, with the new part of this tile set to `values`."""

@@ -27,7 +27,8 @@ def lacks(spec: LayerSpec, args: LayerArgs) -> str | None:
 def slower(spec: LayerSpec, args: LayerArgs) -> str | None:
     """Packing the weights takes about as long as reading them a few times."""
     steps, rows = spec.steps_and_rows(args.x)
-    return "too few steps to repay packing the weights" if steps * rows < 3 else None
+    brief = steps <= 8 and steps * rows < 32 and args.weights[0]["recurrent_kernel"].size > 2**16
+    return "too few steps to repay packing the weights" if brief else None
 
 
 def forward(spec: LayerSpec, target: Target, args: LayerArgs, wanted: Any) -> tuple[Arrays, Arrays]:

@@ -1,4 +1,4 @@
-// The three kernels that conv/native.py calls, and the method that each shape gets.
+// The kernels that conv/native.py calls, and the method that each shape gets.
 #pragma once
 
 #include "conv/depthwise.h"
@@ -54,6 +54,26 @@ inline void conv_kernel_gradient(Call& call) {
   };
   if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups(conv, narrow)) return;
   direct_kernel_gradient(call.pool, conv, sweep, image, features, out);
+}
+
+// [batch, rows, columns] to [batch, columns, rows], for channels first. XLA's is several times
+// slower.
+inline void conv_swap_axes(Call& call) {
+  constexpr int64_t kSide = 128;
+  const int64_t batch = call.next_int(), rows = call.next_int(), columns = call.next_int();
+  const float* from = call.argument({batch, rows, columns});
+  float* to = call.result({batch, columns, rows});
+  const int64_t down = ceil_div(rows, kSide), across = ceil_div(columns, kSide);
+  parallel_for(call.pool, call.pool.workers_for(16.0 * batch * rows * columns),
+               batch * down * across, [&](int64_t task, int) {
+                 const int64_t image = task / (down * across) * rows * columns,
+                               top = task % down * kSide, left = task / down % across * kSide;
+                 for (int64_t r = top; r < std::min(top + kSide, rows); r += kLanes) {
+                   transpose_rows(to + image + left * rows + r, rows,
+                                  from + image + r * columns + left, columns, rows - r,
+                                  std::min(kSide, columns - left), rows - r);
+                 }
+               });
 }
 
 // The gradient of the activation's input, if there is an activation, and its sum: the bias's.

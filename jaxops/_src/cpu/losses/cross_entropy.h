@@ -4,6 +4,7 @@
 #include "core/call.h"
 #include "core/memory.h"
 #include "losses/softmax.h"
+#include "math/transpose.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -33,11 +34,15 @@ class CrossEntropy {
   void run() const {
     const bool plain = !probabilities_ && options_.smoothing == 0 && options_.cap == 0;
     const int workers = pool_.workers_for(30.0 * outer_ * inner_ * (options_.classes + kLanes));
-    if (inner_ == 1) plain ? by_rows<true>(workers) : by_rows<false>(workers);
-    else plain ? by_pixels<true>(workers) : by_pixels<false>(workers);
+    if (inner_ > 1) return plain ? by_pixels<true>(workers) : by_pixels<false>(workers);
+    if (options_.classes <= kFewClasses && weight_sets_ <= 1)
+      return plain ? by_short_rows<true>(workers) : by_short_rows<false>(workers);
+    plain ? by_rows<true>(workers) : by_rows<false>(workers);
   }
 
  private:
+  static constexpr int64_t kFewClasses = 3 * kLanes;
+
   template <class T>
   static T* shifted(T* optional, int64_t by) {
     return optional ? optional + by : nullptr;
@@ -77,6 +82,48 @@ class CrossEntropy {
         });
   }
 
+  // Up to a vector of positions from `at` on, whose classes are staged a vector each.
+  template <bool Plain>
+  JAXOPS_INLINE void staged_positions(const LossOptions& options, int64_t at, int64_t lanes,
+                                      const float* class_weights, const float* logits,
+                                      const float* probabilities, float* gradient) const {
+    Ints labels{};
+    if (labels_) std::memcpy(&labels, labels_ + at, lanes == kLanes ? sizeof(Ints) : 4 * lanes);
+    const Softmax<false> softmax{options,
+                                 logits,
+                                 probabilities_ ? probabilities : nullptr,
+                                 class_weights,
+                                 gradient_ ? gradient : nullptr,
+                                 labels,
+                                 load(weight_ + at, lanes),
+                                 load(label_weight_ + at, lanes)};
+    record(softmax.run<Plain>(), at, lanes);
+  }
+
+  // A short row would spend its time on sums across lanes, so a vector of rows is transposed.
+  template <bool Plain>
+  void by_short_rows(int workers) const {
+    const int64_t V = options_.classes, vectors = ceil_div(outer_, kLanes),
+                  tasks = std::min<int64_t>(vectors, 16 * workers);
+    parallel_for(pool_, workers, tasks, [&](int64_t task, int) {
+      alignas(64) float logits[kFewClasses * kLanes], probabilities[kFewClasses * kLanes],
+          gradient[kFewClasses * kLanes];
+      const Range part = Range::part(vectors, tasks, task);
+      const LossOptions options = options_;
+      for (int64_t row = part.begin * kLanes; row < part.end * kLanes; row += kLanes) {
+        const int64_t rows = std::min<int64_t>(kLanes, outer_ - row);
+        transpose_rows(logits, kLanes, logits_ + row * V, V, rows, V, kLanes);
+        if (probabilities_)
+          transpose_rows(probabilities, kLanes, probabilities_ + row * V, V, rows, V, kLanes);
+        staged_positions<Plain>(options, row, rows, class_weights_, logits, probabilities,
+                                gradient);
+        for (int64_t c = 0; gradient_ && c < V; c += kLanes)
+          transpose_rows(gradient_ + row * V + c, V, gradient + c * kLanes, kLanes, V - c, rows,
+                         V - c);
+      }
+    });
+  }
+
   // A pixel's classes lie a plane apart, often in one cache set. So a run of pixels is staged,
   // a vector's classes together, and memory is only ever read and written in long runs.
   template <bool Plain>
@@ -107,20 +154,9 @@ class CrossEntropy {
           stage(logits, logits_);
           if (probabilities_) stage(probabilities, probabilities_);
           for (int64_t p = 0, near = 0; p < count; p += kLanes, near += column) {
-            const int64_t at = outer * inner_ + first + p,
-                          lanes = std::min<int64_t>(kLanes, count - p);
-            Ints labels{};
-            if (labels_)
-              std::memcpy(&labels, labels_ + at, lanes == kLanes ? sizeof(Ints) : 4 * lanes);
-            const Softmax<false> softmax{options,
-                                         logits + near,
-                                         probabilities_ ? probabilities + near : nullptr,
-                                         class_weights(outer),
-                                         gradient_ ? gradient + near : nullptr,
-                                         labels,
-                                         load(weight_ + at, lanes),
-                                         load(label_weight_ + at, lanes)};
-            record(softmax.run<Plain>(), at, lanes);
+            staged_positions<Plain>(options, outer * inner_ + first + p,
+                                    std::min<int64_t>(kLanes, count - p), class_weights(outer),
+                                    logits + near, probabilities + near, gradient + near);
           }
           if (float* to = gradient_)
             each([=](int64_t far, int64_t near, int64_t lanes) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/memory.h"
-#include "math/simd.h"
+#include "math/transpose.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -47,18 +47,8 @@ struct Packed {
   // The same from from[lane * stride + row].
   void set_transposed(int64_t row, int64_t rows, int64_t vector, const float* from, int64_t stride,
                       int64_t lanes) const {
-    float* to = at(row, vector);
-    const int64_t step = panel_vectors(vector) * kLanes;
-    for (int64_t k = 0; k < rows; k += kLanes) {
-      Vec block[kLanes];
-      JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
-        block[i] = i < lanes ? load(from + i * stride + k, rows - k) : Vec{};
-      }
-      transpose(block);
-      JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) {
-        if (k + i < rows) store(to + (k + i) * step, block[i]);
-      }
-    }
+    transpose_rows(at(row, vector), panel_vectors(vector) * kLanes, from, stride, lanes, rows,
+                   kLanes);
   }
 };
 

@@ -1,0 +1,7 @@
+"""Flax nnx modules: each holds parameters and options, and calls one jaxops function."""
+
+from jaxops.nnx._conv import Conv, ConvTranspose
+from jaxops.nnx._loss import SoftmaxCrossEntropy
+from jaxops.nnx._rnn import GRU, LSTM, RNN
+
+__all__ = ["GRU", "LSTM", "RNN", "Conv", "ConvTranspose", "SoftmaxCrossEntropy"]

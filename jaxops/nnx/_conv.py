@@ -1,0 +1,278 @@
+"""The convolution modules."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.nn import initializers
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._src import checks
+from jaxops._src.conv.api import Padding, conv, conv_transpose
+from jaxops._src.conv.cudnn.activation_mode import ActivationMode
+from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
+from jaxops.nnx._shared import check_rngs, float_dtype, in_dtype
+
+_LECUN_NORMAL = initializers.lecun_normal()
+
+
+class _Convolution(nnx.Module):
+    """What `Conv` and `ConvTranspose` share: all but the function that they call."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = 1,
+        *,
+        padding: Padding = "SAME",
+        kernel_dilation: int | Sequence[int] | None = 1,
+        feature_group_count: int = 1,
+        use_bias: bool = True,
+        activation: str | ActivationMode | None = None,
+        activation_bound: float | None = None,
+        config: CudnnConvBackendConfig | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.Precision | str | None = None,
+        implementation: str | None = None,
+        kernel_init: Callable[..., jax.Array] = _LECUN_NORMAL,
+        bias_init: Callable[..., jax.Array] = initializers.zeros,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        rank = len(kernel_size) if isinstance(kernel_size, Sequence) else 1
+        if not 1 <= rank <= 3:
+            raise ValueError(f"kernel_size must have 1 to 3 entries, got {kernel_size!r}")
+        self.in_features = checks.as_int("in_features", in_features, 1)
+        self.out_features = checks.as_int("out_features", out_features, 1)
+        self.kernel_size = _sizes("kernel_size", kernel_size, rank)
+        self.strides = _sizes("strides", 1 if strides is None else strides, rank)
+        self.kernel_dilation = _sizes(
+            "kernel_dilation", 1 if kernel_dilation is None else kernel_dilation, rank
+        )
+        self.padding = _padding(padding, rank)
+        self.feature_group_count = checks.as_int("feature_group_count", feature_group_count, 1)
+        if in_features % feature_group_count or out_features % feature_group_count:
+            raise ValueError(
+                f"feature_group_count ({feature_group_count}) must divide in_features "
+                f"({in_features}) and out_features ({out_features})"
+            )
+        self.use_bias = checks.as_bool("use_bias", use_bias)
+        self.activation, self.activation_bound, self.config = activation, activation_bound, config
+        self.dtype = None if dtype is None else float_dtype("dtype", dtype)
+        self.param_dtype = float_dtype("param_dtype", param_dtype)
+        self.precision, self.implementation = precision, implementation
+
+        check_rngs(rngs)
+        shape = (*self.kernel_size, in_features // feature_group_count, out_features)
+        kernel = self._stored(kernel_init(rngs.params(), shape, param_dtype))
+        self.kernel = nnx.Param(kernel, **(kernel_metadata or {}))
+        self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
+        if use_bias:
+            bias = bias_init(rngs.params(), (out_features,), param_dtype)
+            self.bias = nnx.Param(bias, **(bias_metadata or {}))
+
+    def __call__(self, x: ArrayLike, side_input: ArrayLike | None = None) -> jax.Array:
+        """Convolves `x`, `[*batch, *spatial, in_features]`, with any number of batch axes.
+
+        Args:
+            x: The input.
+            side_input: Shaped like the result, and added before the activation.
+
+        Returns:
+            `[*batch, *spatial_out, out_features]`.
+        """
+        bias = None if self.bias is None else self.bias[...]
+        x, (kernel, bias) = in_dtype(self.dtype, x, (self.kernel[...], bias))
+        rank = len(self.kernel_size)
+        if x.ndim <= rank or x.shape[-1] != self.in_features:
+            raise ValueError(
+                f"x must be [*batch, *spatial, {self.in_features}] (in_features, channels last) "
+                f"with {rank} spatial axes, one per entry of kernel_size; got {x.shape}"
+            )
+        batch = x.shape[: -rank - 1]
+
+        def one_batch_axis(array: jax.Array) -> jax.Array:
+            return array.reshape(math.prod(batch), *array.shape[len(batch) :])
+
+        if side_input is not None:
+            side_input = checks.as_array("side_input", side_input)
+            if side_input.shape[: -rank - 1] != batch:
+                raise ValueError(
+                    f"side_input must be shaped like the output, whose batch axes are {batch}; "
+                    f"got {side_input.shape}"
+                )
+            side_input = one_batch_axis(side_input)
+        y = self._convolve(
+            one_batch_axis(x),
+            kernel,
+            bias=bias,
+            side_input=side_input,
+            stride=self.strides,
+            dilation=self.kernel_dilation,
+            groups=self.feature_group_count,
+            activation=self.activation,
+            activation_bound=self.activation_bound,
+            config=self.config,
+            precision=self.precision,
+            implementation=self.implementation,
+        )
+        return y.reshape(*batch, *y.shape[1:])
+
+    def _stored(self, kernel: jax.Array) -> jax.Array:
+        """A kernel as the initialiser drew it, in the layout of the parameter."""
+        return kernel
+
+    def _convolve(self, x: jax.Array, kernel: jax.Array, **options: Any) -> jax.Array:
+        return conv(x, kernel, padding=self.padding, **options)
+
+
+class Conv(_Convolution):
+    """`nnx.Conv` on `jaxops.conv`: `y = activation(conv(x, kernel) + side_input + bias)`.
+
+    The arguments that it shares with `nnx.Conv` mean the same, and so do its parameters:
+    `kernel`, `[*kernel_size, in_features / feature_group_count, out_features]`, and `bias`,
+    `[out_features]`. Each can load the other's checkpoints.
+
+    Args:
+        in_features: Channels of `x`, on its last axis.
+        out_features: Channels of the result.
+        kernel_size: One size per spatial dimension. An integer means one dimension.
+        strides: One integer, or one per spatial dimension.
+        padding: As in `jaxops.conv`.
+        kernel_dilation: As `strides`.
+        feature_group_count: Independent groups of channels.
+        use_bias: Whether there is a bias.
+        activation: As in `jaxops.conv`.
+        activation_bound: As in `jaxops.conv`.
+        config: As in `jaxops.conv`: scales, and an activation with a slope of your choice.
+        dtype: Of the computation and the result; by default that of `x` and the parameters.
+        param_dtype: Of the parameters.
+        precision: As in `jaxops.conv`.
+        implementation: As in `jaxops.conv`.
+        kernel_init: Called with a key, the kernel's shape and `param_dtype`.
+        bias_init: Likewise.
+        kernel_metadata: Keyword arguments for the kernel's `nnx.Param`, such as its sharding.
+        bias_metadata: Likewise.
+        rngs: Its `params` stream draws the parameters.
+
+    Example:
+        >>> from flax import nnx
+        >>> layer = jaxops.nnx.Conv(3, 16, (3, 3), strides=2, activation="relu", rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 8, 8, 3))).shape
+        (2, 4, 4, 16)
+    """
+
+
+class ConvTranspose(_Convolution):
+    """`nnx.ConvTranspose` on `jaxops.conv_transpose`, fused as `Conv` is.
+
+    It follows Flax wherever the function follows PyTorch, so that it can load Flax's checkpoints.
+    With `span = (kernel_size - 1) * kernel_dilation + 1`, each output size is
+
+        "SAME"         size * stride
+        "VALID"        size * stride + max(span - stride, 0)
+        (low, high)    (size - 1) * stride + 2 - span + low + high
+
+    Numbers thus pad the input, where those of `jaxops.conv_transpose` crop the output. `low` may
+    be up to `span - 1`, and `high` up to `span + stride - 2`.
+
+    Args:
+        in_features: Channels of `x`, on its last axis.
+        out_features: Channels of the result.
+        kernel_size: One size per spatial dimension. An integer means one dimension.
+        strides: One integer, or one per spatial dimension.
+        transpose_kernel: False gives `kernel` the shape that it has in `Conv`. True stores it as
+            `jaxops.conv_transpose` takes it: the window flipped, and
+            `[*kernel_size, out_features / feature_group_count, in_features]`. `kernel_init` is
+            given the first shape either way, so that its fan-in counts `in_features`.
+        rngs: Its `params` stream draws the parameters.
+        **options: The other keyword arguments of `Conv`.
+
+    Example:
+        >>> from flax import nnx
+        >>> layer = jaxops.nnx.ConvTranspose(16, 3, (4, 4), strides=2, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 8, 8, 16))).shape
+        (2, 16, 16, 3)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = 1,
+        *,
+        transpose_kernel: bool = False,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        self.transpose_kernel = checks.as_bool("transpose_kernel", transpose_kernel)
+        super().__init__(in_features, out_features, kernel_size, strides, rngs=rngs, **options)
+        self._cropping()  # refuses bad padding now, not at the first call
+
+    def _stored(self, kernel: jax.Array) -> jax.Array:
+        return self._transposed(kernel) if self.transpose_kernel else kernel
+
+    def _convolve(self, x: jax.Array, kernel: jax.Array, **options: Any) -> jax.Array:
+        kernel = kernel if self.transpose_kernel else self._transposed(kernel)
+        return conv_transpose(x, kernel, **self._cropping(), **options)
+
+    def _transposed(self, kernel: jax.Array) -> jax.Array:
+        """From `[*window, in / groups, out]` to `[*flipped window, out / groups, in]`."""
+        grouped = kernel.reshape(*kernel.shape[:-1], self.feature_group_count, -1)
+        swapped = grouped.swapaxes(-3, -1).reshape(*self.kernel_size, -1, self.in_features)
+        return jnp.flip(swapped, range(len(self.kernel_size)))
+
+    def _cropping(self) -> dict[str, Any]:
+        """Flax's padding of the input, as `conv_transpose`'s `padding` and `output_padding`."""
+        if isinstance(self.padding, str) and self.padding != "VALID":
+            return {"padding": self.padding}
+        crops, extras = [], []
+        for axis, stride in enumerate(self.strides):
+            full = (self.kernel_size[axis] - 1) * self.kernel_dilation[axis]
+            valid = (full, max(full, stride - 1))
+            low, high = valid if isinstance(self.padding, str) else self.padding[axis]
+            if low > full or high >= full + stride:
+                raise ValueError(
+                    f"padding may be at most {(full, full + stride - 1)} on spatial axis {axis}, "
+                    f"got {(low, high)}; more would only add outputs that no input reaches"
+                )
+            crops.append((full - low, max(full - high, 0)))
+            extras.append(max(high - full, 0))
+        return {"padding": crops, "output_padding": extras}
+
+
+def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    """One entry per spatial axis, in a tuple: `nnx.jit` hashes a module's static attributes."""
+    entries = tuple(value) if isinstance(value, Sequence) else (value,) * rank
+    if len(entries) != rank:
+        raise ValueError(
+            f"{name} must have one entry per entry of kernel_size ({rank}), got {value!r}; "
+            "an integer kernel_size means one spatial dimension"
+        )
+    return entries
+
+
+def _sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    return tuple(checks.as_int(name, each, 1) for each in _per_axis(name, value, rank))
+
+
+def _padding(padding: Any, rank: int) -> str | tuple[tuple[int, int], ...]:
+    if isinstance(padding, str):
+        names = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
+        checks.check_choice("padding (if not numbers)", padding.upper(), names)
+        return padding.upper()
+    entries = _per_axis("padding", padding, rank)
+    pairs = [each if isinstance(each, Sequence) else (each, each) for each in entries]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"padding entries must be integers or (low, high) pairs, got {padding!r}")
+    return tuple(
+        (checks.as_int("padding", low, 0), checks.as_int("padding", high, 0)) for low, high in pairs
+    )
