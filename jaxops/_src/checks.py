@@ -56,6 +56,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 def as_int(name: str, value: Any, minimum: int | None = None) -> int:
     """Returns a static integer option."""
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {_describe(value)}")
     if minimum is not None and int(value) < minimum:
@@ -65,12 +66,12 @@ def as_int(name: str, value: Any, minimum: int | None = None) -> int:
 
 def as_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """Returns a static, finite option in `[low, high]`."""
-    if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
-        value = value.item() if value.ndim == 0 else value
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {_describe(value)}")
     if not (math.isfinite(value) and low <= float(value) <= high):
-        raise ValueError(f"{name} must be a finite number in [{low:g}, {high:g}], got {value}")
+        bounds = "" if (low, high) == (-math.inf, math.inf) else f" in [{low:g}, {high:g}]"
+        raise ValueError(f"{name} must be a finite number{bounds}, got {value}")
     return float(value)
 
 
@@ -111,6 +112,11 @@ def common_dtype(*dtypes: Any) -> np.dtype:
     """Promotes float dtypes, whatever `jax.numpy_dtype_promotion` is set to."""
     distinct = {np.dtype(dtype) for dtype in dtypes}
     return distinct.pop() if len(distinct) == 1 else accumulator_dtype(*distinct)
+
+
+def _unwrapped(value: Any) -> Any:
+    concrete = isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer)
+    return value.item() if concrete and value.ndim == 0 else value
 
 
 def _describe(value: Any) -> str:

@@ -71,6 +71,13 @@ def test_a_float32_bias_does_not_unfuse_half_precision(chip):
     assert fused_config(chip, conv, x, kernel, bias) == (1, 0, Mode.RELU, 1)
 
 
+@pytest.mark.parametrize("activation", ["gelu_exact", "tanh"])
+def test_an_activation_that_cudnn_lacks_does_not_widen_the_convolution(chip, activation):
+    conv = functools.partial(jaxops.conv, activation=activation)
+    (call,) = jaxops.conv_calls(chip.compile(conv, *arrays(jnp.bfloat16)).as_text())
+    assert call.target == FUSED and "bf16" in str(call.result_shape)
+
+
 def test_transposed_convolutions_insert_no_zeros(chip):
     conv = functools.partial(jaxops.conv_transpose, stride=2)
     (call,) = jaxops.conv_calls(chip.compile(conv, *arrays(jnp.float32)[:2]).as_text())

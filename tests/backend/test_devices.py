@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from tests import cases
 from tests.rnn.oracle import random_case
 from tests.support import assert_close, normal
 
@@ -93,3 +94,30 @@ def test_two_processes():
     finally:
         for process in processes:
             process.kill()
+
+
+@pytest.mark.parametrize("name", ["softmax", "linear", "conv", "lstm"])
+def test_vmap_over_an_explicit_axis(name):
+    case = cases.make(name)
+
+    def total(weights, x):
+        return (case.run(weights, x, case.extra) ** 2).sum()
+
+    def both(weights, xs):
+        per_example = jax.vmap(jax.grad(total), (None, 0))(weights, xs)
+        return per_example, jax.grad(lambda w: jax.vmap(total, (None, 0))(w, xs).sum())(weights)
+
+    args = case.weights, np.stack([case.x, -case.x])
+    per_example, _ = compare(AxisType.Explicit, both, args, [P(), P("data")])
+    assert all(each.sharding.spec[0] == "data" for each in jax.tree.leaves(per_example))
+
+
+def test_gradient_of_a_partly_manual_shard_map():
+    def local(logits):
+        return jaxops.softmax_cross_entropy(logits, np.zeros(2, int), reduction="none")
+
+    logits = normal(np.random.default_rng(0), 4, 3)
+    mapped = jax.shard_map(local, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"), (AxisType.Explicit,) * 2)):
+        got = jax.jit(jax.grad(lambda z: mapped(z).sum()))(jax.device_put(logits, P("a")))
+    assert_close(got, jax.nn.softmax(logits) - np.array([[1, 0, 0]]))

@@ -159,6 +159,28 @@ def test_only_a_linear_convolution_has_a_transpose():
         jax.linear_transpose(lambda x: jaxops.conv(x, kernel, activation="relu"), x)(x)
 
 
+@pytest.mark.parametrize(("activation", "z"), [("tanh", 3.5), ("sigmoid", 6.5), ("elu", -6.5)])
+def test_bfloat16_keeps_the_slope_where_the_output_saturates(activation, z):
+    def slope(dtype):
+        x = jnp.full((1, 1, 1), z, dtype)
+        return jax.grad(lambda x: jaxops.conv(x, jnp.ones_like(x), activation=activation).sum())(x)
+
+    assert_close(slope(jnp.bfloat16), slope(jnp.float32), 2**-8)
+
+
+def test_integer_bias_for_int8():
+    x = np.full((1, 1, 1), 3, np.int8)
+    assert jaxops.conv(x, x, np.array([100_000])).item() == 100_009
+
+
+def test_export_with_a_symbolic_length():
+    rng, run = np.random.default_rng(0), jax.jit(functools.partial(jaxops.conv, stride=2))
+    shape = jax.export.symbolic_shape("2, t, 3", constraints=["t >= 3"])
+    x, kernel = normal(rng, 2, 8, 3), normal(rng, 3, 3, 4)
+    exported = jax.export.export(run)(jax.ShapeDtypeStruct(shape, jnp.float32), kernel)
+    assert_close(exported.call(x, kernel), oracle.conv(x, kernel, 2, [(0, 1)]))
+
+
 def test_negative_leak(implementation):
     config = jaxops.CudnnConvBackendConfig(activation_mode=8, leakyrelu_alpha=-0.5)
 

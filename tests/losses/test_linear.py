@@ -160,6 +160,8 @@ def test_tied_embedding_is_not_copied_per_tile(limit):
         return len(re.findall(whole, body))
 
     assert copies_in_loops(tied=True) == 0
+    tied, untied = (scratch(3001, 128, 30011, tied=each, memory_limit=limit) for each in (1, 0))
+    assert tied <= untied + 2 * 128 * 30011 * 4
 
 
 def test_default_scratch_is_small_and_grows_only_with_x():

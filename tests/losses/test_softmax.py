@@ -188,6 +188,20 @@ def test_spatial_loss_differentiates_both_outputs(shape, axis, implementation):
     assert_gradients(exact, (logits,), cotangents, gradient, 1e-5, rng)
 
 
+def test_spatial_loss_keeps_nan_at_an_ignored_pixel_out_of_the_gradient():
+    logits = jnp.array([[1.0, 2, 3], [jnp.nan] * 3])
+    _, pullback = jax.vjp(lambda z: jaxops.spatial_softmax_with_loss(z, [0, -1]), logits)
+    (gradient,) = pullback((jnp.eye(2, 3), jnp.ones(())))
+    assert gradient[0].all() and not gradient[1].any()
+
+
+def test_gradient_of_scale_at_zero():
+    def loss(scale):
+        return jaxops.spatial_softmax_with_loss([[5.0, 0, 0]], [0], scale=scale)[1]
+
+    assert_close(jax.grad(loss)(0.0), np.log1p(2 * np.exp(-5)))
+
+
 def test_backward_pass_keeps_only_the_logits():
     logits, labels = jnp.zeros((64, 500), jnp.bfloat16), jnp.zeros(64, int)
     _, pullback = jax.vjp(lambda z: jaxops.softmax_cross_entropy(z, labels), logits)

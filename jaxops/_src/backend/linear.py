@@ -51,9 +51,9 @@ def _transpose(cotangents: Any, *args: Any, transpose: Any, count: int, **_: Any
     return [None] * count + [grad if ad.is_undefined_primal(arg) else None for arg, grad in pairs]
 
 
-def _batch(args: Any, dims: Any, *, evaluate: Any, transpose: Any, count: int, results: Any) -> Any:
-    args, axes, size = tracing.mapped_to_front(args, dims)
-
+def _batch(
+    args: Any, axes: Any, size: int, *, evaluate: Any, transpose: Any, count: int, results: Any
+) -> Any:
     def mapped_transpose(fixed: Any, cotangents: Any) -> list[jax.Array]:
         gradients = jax.vmap(transpose, (axes[:count], 0))(tuple(fixed), cotangents)
         return tracing.sum_unmapped(gradients, axes[count:])
@@ -70,4 +70,4 @@ _linear_p.def_abstract_eval(lambda *avals, results, **_: tracing.types_like(aval
 mlir.register_lowering(_linear_p, lambda ctx, *a, **k: tracing.lower(_evaluate, ctx, *a, **k))
 ad.primitive_jvps[_linear_p] = _jvp
 ad.primitive_transposes[_linear_p] = _transpose
-batching.primitive_batchers[_linear_p] = _batch
+batching.primitive_batchers[_linear_p] = tracing.batching_rule(_batch)

@@ -155,8 +155,7 @@ def _transpose(cotangents: Any, *args: Any, call: Call, wanted: Wanted) -> list[
     return tracing.scatter(gradients, moving)
 
 
-def _batch(args: Any, dims: Any, *, call: Call, wanted: Wanted) -> Any:
-    args, axes, size = tracing.mapped_to_front(args, dims)
+def _batch(args: Any, axes: Any, size: int, *, call: Call, wanted: Wanted) -> Any:
     if call.example_axes and size != 0:
         pairs = zip(axes, call.example_axes[0], strict=True)
         if not any(axis == 0 and examples is None for axis, examples in pairs):
@@ -219,5 +218,5 @@ _call_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(_call_p, _lower)
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose
-batching.primitive_batchers[_call_p] = _batch
+batching.primitive_batchers[_call_p] = tracing.batching_rule(_batch)
 partial_eval.dce_rules[_call_p] = _drop_unused

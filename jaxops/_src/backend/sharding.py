@@ -45,11 +45,10 @@ def on_automatic_axes(fun: Callable[..., Any], args: tuple[Any, ...], specs: Any
 
     `specs` is a pytree prefix of the result, with the `PartitionSpec`s that it is then given.
     """
-    meshes = [jax.typeof(each).sharding.mesh for each in jax.tree.leaves(args)]
-    meshes.append(jax.sharding.get_abstract_mesh())
-    mesh = next((each for each in meshes if each.explicit_axes), None)
-    if mesh is None:
+    sharded = next((each for each in jax.tree.leaves(args) if any(axes_of(each))), None)
+    if sharded is None:
         return fun(*args)
+    mesh = jax.typeof(sharded).sharding.mesh
     shardings = jax.tree.map(
         lambda spec: NamedSharding(mesh, spec),
         specs,

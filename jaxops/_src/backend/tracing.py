@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.interpreters import ad, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxops._src.backend import sharding
+
 Signature = tuple[tuple[tuple[int, ...], Any], ...]
 
 
@@ -87,14 +89,25 @@ def partial_vjp(
     return list(pullback(select(cotangents, present)))
 
 
-def mapped_to_front(args: Sequence[Any], dims: Sequence[int | None]) -> tuple[Any, Any, int]:
-    """For a batching rule: the arguments with mapped axes first, their `in_axes`, and the size."""
-    pairs = list(zip(args, dims, strict=True))
-    return (
-        [arg if dim is None else jnp.moveaxis(arg, dim, 0) for arg, dim in pairs],
-        tuple(None if dim is None else 0 for dim in dims),
-        next(arg.shape[dim] for arg, dim in pairs if dim is not None),
-    )
+def batching_rule(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """From `rule(args, in_axes, size, **params) -> (outputs, dims)`, given mapped axes first."""
+
+    def batch(args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+        pairs = list(zip(args, dims, strict=True))
+        args = [arg if dim is None else jnp.moveaxis(arg, dim, 0) for arg, dim in pairs]
+        axes = tuple(None if dim is None else 0 for dim in dims)
+        size, names = args[axes.index(0)].shape[0], sharding.axes_of(args[axes.index(0)])[0]
+        if names is None:
+            return rule(args, axes, size, **params)
+
+        def to_front(*args: jax.Array) -> list[jax.Array]:
+            results = zip(*rule(args, axes, size, **params), strict=True)
+            return [jnp.moveaxis(output, dim, 0) for output, dim in results]
+
+        outputs = sharding.on_automatic_axes(to_front, tuple(args), PartitionSpec(names))
+        return outputs, [0] * len(outputs)
+
+    return batch
 
 
 def sum_unmapped(gradients: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:

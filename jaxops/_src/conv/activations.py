@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +28,16 @@ class Activation:
             Mode.BAND_PASS: (-self.parameter, self.parameter),
         }.get(self.mode)
 
-    @property
-    def monotonic(self) -> bool:
-        """Whether the output tells the slope, so that the input need not be kept."""
-        return self.mode != Mode.GELU_EXACT and self.parameter >= 0
+    def output_tells_slope(self, dtype: Any) -> bool:
+        """Whether the input need not be kept. Half precision rounds a flat curve's slope away.
+
+        ELU in float16 accepts that, as cuDNN does, since keeping the input would unfuse it.
+        """
+        flat = self.mode in (Mode.SIGMOID, Mode.TANH) or (
+            self.mode == Mode.ELU and dtype != jnp.float16
+        )
+        monotonic = self.mode != Mode.GELU_EXACT and self.parameter >= 0
+        return monotonic and not (flat and dtype.itemsize == 2)
 
     def __call__(self, z: jax.Array) -> jax.Array:
         """Applies it, in the forms that XLA's cuDNN rewriter recognises."""
@@ -54,9 +61,9 @@ class Activation:
         return jax.nn.elu(z) if self.mode == Mode.ELU else self(z)
 
     def backward(self, kept: jax.Array, dy: jax.Array) -> jax.Array:
-        """The gradient of the input. `kept` is the output if `monotonic`, or else the input."""
-        if not self.monotonic:
-            return jax.vjp(self, kept.astype(dy.dtype))[1](dy)[0]
+        """The gradient of the input. `kept` is the output if that tells, or else the input."""
+        if not self.output_tells_slope(kept.dtype):
+            return jax.vjp(self.differentiable, kept.astype(dy.dtype))[1](dy)[0]
         if self.mode == Mode.RELU:
             return jnp.where(kept > 0, dy, 0)
         if self.bounds:  # compared in the output's dtype, to which a bound was rounded

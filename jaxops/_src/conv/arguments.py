@@ -164,7 +164,7 @@ def _check_addend(name: str, value: Any, shape: tuple[int, ...], meaning: str) -
     if value is None:
         return None
     array = checks.as_array(name, value)
-    if array.dtype not in (np.int8, np.int32):
+    if not jnp.issubdtype(array.dtype, jnp.signedinteger):
         array = checks.as_float_array(name, array)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape} ({meaning}), got {array.shape}")

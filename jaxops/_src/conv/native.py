@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src.backend import choice, library
+from jaxops._src.backend import library
 from jaxops._src.conv import passes, transposing
 from jaxops._src.conv.activations import Activation
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode as Mode
@@ -22,10 +22,10 @@ _KINDS = {Mode.NONE: 0, Mode.LEAKY_RELU: 2, Mode.ELU: 3, Mode.SIGMOID: 4, Mode.T
 
 def lacks(spec: ConvSpec, args: ConvArgs) -> str | None:
     """The kernels are float32 only."""
-    for dtype in (args.x.dtype, spec.out_dtype):
+    for dtype in (*(each.dtype for each in jax.tree.leaves(args)), spec.out_dtype):
         if dtype != "float32":
             return f"{dtype} (it is float32 only)"
-    return choice.needs_float32(args)
+    return None
 
 
 def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
@@ -82,7 +82,7 @@ def _swap_axes(array: jax.Array) -> jax.Array:
 
 
 def _epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    if not spec.activation.monotonic:
+    if not spec.activation.output_tells_slope(dy.dtype):
         dy, kept = spec.activation.backward(kept, dy), None
     kind, parameters = _activation(Activation() if kept is None else spec.activation)
     results = [None if kept is None else dy.shape, dy.shape[-1:]]

@@ -23,25 +23,28 @@ class Kernels:
     fused: Callable[[ConvSpec, ConvArgs], jax.Array]
     kernel_gradient: Callable[[ConvSpec, jax.Array, jax.Array], jax.Array]  # (image, features)
     epilogue_gradient: Callable[[ConvSpec, Any, jax.Array], tuple[jax.Array, jax.Array]]
-    channels_last: bool = True  # whether they need it
+    on_cpu: bool = True  # these need channels last
     swap_axes: Callable[[jax.Array], jax.Array] | None = None  # see `Layout`
 
 
 def forward(kernels: Kernels, spec: ConvSpec, args: ConvArgs, wanted: Any) -> tuple[Arrays, Arrays]:
     """The output, and what tells the activation's slope: the output again, or its input."""
     layout, inner, args = _laid_out(kernels, spec, args)
-    if not spec.activation.monotonic:
+    if spec.activation.output_tells_slope(spec.out_dtype):
+        y = kept = layout.data_out(kernels.fused(inner, args))
+        if wanted is not None and not kernels.on_cpu:
+            # Or XLA rewrites the slope in terms of the activation's input, which unfuses it.
+            y = kept = lax.optimization_barrier(y)
+    else:
         wide = checks.accumulator_dtype(args.x.dtype, spec.out_dtype)
-        inner = dataclasses.replace(inner, activation=Activation(), out_dtype=wide)
-    y = kept = layout.data_out(kernels.fused(inner, args))
-    if not spec.activation.monotonic:
-        y = reference.to_output(spec.activation(kept), spec.out_dtype)
-    if wanted is None or spec.activation == Activation():
-        return (y,), ()
-    if spec.activation.monotonic and not kernels.channels_last:
-        # Or XLA rewrites the slope in terms of the activation's input, which unfuses it.
-        y = kept = lax.optimization_barrier(y)
-    return (y,), (kept,)
+        narrow = wide if spec.out_dtype == jnp.int8 else spec.out_dtype
+        # On an accelerator, a wider result would mean a wider convolution.
+        dtype = wide if kernels.on_cpu else narrow
+        inner = dataclasses.replace(inner, activation=Activation(), out_dtype=dtype)
+        z = layout.data_out(kernels.fused(inner, args))
+        y = reference.to_output(spec.activation(z.astype(wide)), spec.out_dtype)
+        kept = z.astype(narrow)
+    return (y,), () if wanted is None or spec.activation == Activation() else (kept,)
 
 
 def backward(
@@ -80,6 +83,6 @@ def epilogue(spec: ConvSpec, total: jax.Array, args: ConvArgs) -> jax.Array:
 def _laid_out(
     kernels: Kernels, spec: ConvSpec, args: ConvArgs
 ) -> tuple[Layout, ConvSpec, ConvArgs]:
-    layout = Layout(spec.channels_first and kernels.channels_last, kernels.swap_axes)
+    layout = Layout(spec.channels_first and kernels.on_cpu, kernels.swap_axes)
     inner = dataclasses.replace(spec, channels_first=False) if layout.first else spec
     return layout, inner, layout.args_in(args)

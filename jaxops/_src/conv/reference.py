@@ -33,13 +33,22 @@ def forward(
     **options: Any,
 ) -> jax.Array:
     """The bare convolution."""
+    padding = geometry.padding
+    if not all(isinstance(each, int) for pair in padding for each in pair):  # symbolic sizes
+        gaps = options.pop("lhs_dilation", [1] * len(padding))
+        spatial = [(*pair, gap - 1) for pair, gap in zip(padding, gaps, strict=True)]
+        config = [(0, 0, 0)] * (1 + channels_first) + spatial + [(0, 0, 0)] * (not channels_first)
+        image, padding = (
+            lax.pad(image, jnp.zeros((), image.dtype), config),
+            ((0, 0),) * len(padding),
+        )
     space = "DHW"[: len(geometry.dims)]
     data = f"NC{space}" if channels_first else f"N{space}C"
     return lax.conv_general_dilated(
         image,
         kernel,
         geometry.each("stride"),
-        geometry.padding,
+        padding,
         rhs_dilation=geometry.each("dilation"),
         dimension_numbers=(data, f"OI{space}" if channels_first else f"{space}IO", data),
         feature_group_count=geometry.groups,

@@ -31,11 +31,7 @@ def _run(spec: ConvSpec, implementation: str | None, args: ConvArgs) -> jax.Arra
         wide = checks.accumulator_dtype(dtype, spec.out_dtype)
         if args.x.size == 0 or math.prod(shape) == 0:
             return passes.epilogue(spec, jnp.zeros_like(args.x, wide, shape), args)
-        addends = (
-            each.astype(wide) if each is not None and each.dtype == jnp.int32 else each
-            for each in args[2:]
-        )
-        args = ConvArgs(args.x.astype(dtype), args.kernel.astype(dtype), *addends)
+        args = args._replace(x=args.x.astype(dtype), kernel=args.kernel.astype(dtype))
         return dispatch.apply(CONV, spec, args, implementation)[0]
 
     return sharding.on_automatic_axes(compute, (args,), _output_spec(spec, args, shape))

@@ -86,5 +86,5 @@ def _accelerator_kernel_gradient(
 
 _CPU = passes.Kernels(_cpu_fused, _cpu_kernel_gradient, passes.epilogue_gradient)
 _ACCELERATOR = passes.Kernels(
-    _accelerator_fused, _accelerator_kernel_gradient, passes.epilogue_gradient, channels_last=False
+    _accelerator_fused, _accelerator_kernel_gradient, passes.epilogue_gradient, on_cpu=False
 )

@@ -68,7 +68,7 @@ def softmax_cross_entropy(
     choice.check_name(CROSS_ENTROPY, implementation)
     logits, axis = arguments.check_logits(logits, axis)
     spec = arguments.check_spec(axis, label_smoothing, z_loss, soft_cap, reduction, return_aux)
-    given = Given._make([labels, weights, class_weights, denominator, None])
+    given = Given._make([labels, weights, class_weights, denominator])
     counting, given = arguments.check_targets(
         logits.shape, axis, given, ignore_index, reduction, soft=True
     )
@@ -118,12 +118,13 @@ def spatial_softmax_with_loss(
     labels = checks.as_index_array("labels", labels)
     if labels.shape == logits.shape and ignore_index == -1:
         ignore_index = None  # only the default, and probabilities have no index to ignore
-    given = Given._make([labels, weights, class_weights, None, scale])
+    given = Given._make([labels, weights, class_weights, None])
+    factor = arguments.check_scalar("scale", 1.0 if scale is None else scale)
     counting, given = arguments.check_targets(
         logits.shape, axis, given, ignore_index, "mean", soft=True
     )
     loss = run.on_logits(spec, counting, implementation, logits, given)
-    return run.probabilities(logits, axis), loss
+    return run.probabilities(logits, axis), loss * factor.astype(loss.dtype)
 
 
 def linear_softmax_cross_entropy(
@@ -175,7 +176,7 @@ def linear_softmax_cross_entropy(
         precision=checks.as_precision(precision),
         memory_limit=arguments.check_memory_limit(memory_limit),
     )
-    given = Given._make([labels, weights, class_weights, denominator, None])
+    given = Given._make([labels, weights, class_weights, denominator])
     shape = (*x.shape[:-1], kernel.shape[1])
     counting, given = arguments.check_targets(
         shape, x.ndim - 1, given, ignore_index, reduction, soft=False

@@ -77,12 +77,11 @@ def check_targets(
         labels,
         _check_weights(given.weights, positions),
         _check_real("class_weights", given.class_weights, (classes,), "one per class"),
-        _check_scalar("denominator", given.denominator),
-        _check_scalar("scale", given.scale),
+        check_scalar("denominator", given.denominator),
     )
 
 
-def _check_scalar(name: str, value: Any) -> jax.Array | None:
+def check_scalar(name: str, value: Any) -> Any:
     """A scalar that may be traced, and must not be negative where that can be seen."""
     if isinstance(value, int | float) or (
         getattr(value, "shape", None) == () and not isinstance(value, jax.Array)

@@ -95,7 +95,20 @@ def on_features(
 def probabilities(logits: jax.Array, axis: int) -> jax.Array:
     """The softmax, apart from the loss so that XLA can drop it when it goes unused."""
     wide = logits.astype(checks.accumulator_dtype(logits.dtype))
-    return jax.nn.softmax(wide, axis).astype(logits.dtype)
+    return _softmax(wide, axis).astype(logits.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _softmax(logits: jax.Array, axis: int) -> jax.Array:
+    return jax.nn.softmax(logits, axis)
+
+
+@_softmax.defjvp
+def _softmax_jvp(axis: int, primals: Any, tangents: Any) -> Any:
+    """The usual rule, except that the NaN of an ignored pixel must reach no gradient."""
+    result = _softmax(primals[0], axis)
+    p = jnp.where(jnp.isnan(result), 0, result)
+    return result, p * (tangents[0] - (p * tangents[0]).sum(axis, keepdims=True))
 
 
 def _sharded(spec: LossSpec, compute: Callable[..., Any], args: Any, axes: tuple[Any, ...]) -> Any:

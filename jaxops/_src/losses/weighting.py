@@ -25,7 +25,6 @@ class Given(NamedTuple):
     weights: jax.Array | None  # broadcasts to the positions
     class_weights: jax.Array | None
     denominator: jax.Array | None
-    scale: jax.Array | None = None
 
 
 def weigh(
@@ -51,7 +50,7 @@ def weigh(
     weight, label_weight = jnp.where(counted, weight, 0), jnp.where(counted, label_weight, 0)
 
     total = label_weight.sum()
-    factor = jnp.ones((), dtype) if given.scale is None else given.scale.astype(dtype)
+    factor = jnp.ones((), dtype)
     if counting.mean:
         divisor = total if given.denominator is None else given.denominator.astype(dtype)
         factor = jnp.where(divisor == 0, 0, factor / jnp.where(divisor == 0, 1, divisor))

@@ -27,7 +27,7 @@ from jaxops._src.rnn.params import Params, check_params
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Reserve:
-    """What the three calls pass on. An opaque pytree, not a format to store."""
+    """What the three calls pass on. An opaque pytree, not a format to store or serialise."""
 
     records: tuple[stack.Record, ...]
     spec: LayerSpec = dataclasses.field(metadata={"static": True})
