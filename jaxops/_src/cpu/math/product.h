@@ -18,25 +18,25 @@ struct Left {
   int64_t segments = 1, stride = 0, shift = 0, step = 1;
 };
 
+// A tile wider than a panel spans several whole ones.
 template <int Rows, int Vectors>
 void multiply_tile(const Left& left, int64_t row, const float* panel, const Epilogue& epilogue,
                    const int64_t* offsets, int64_t column, int64_t width) {
+  constexpr int kAcross = std::min(Vectors, kTileVectors);
   Vec sums[Rows][Vectors];
   JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) {
     JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] = Vec{};
   }
   const int64_t step = left.step, end = left.shift + left.depth * step;
+  const int64_t panel_size = left.segments * left.depth * kPanel;
   for (int64_t segment = 0; segment < left.segments; ++segment) {
     const float* a[Rows];
     JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) a[i] =
         left.pointers[segment * left.stride + row + i];
-    for (int64_t k = left.shift; k != end; k += step, panel += Vectors * kLanes) {
-      Vec b[Vectors];
-      JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) b[v] = load(panel + v * kLanes);
-      JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) {
-        const Vec value = splat(a[i][k]);
-        JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] += value * b[v];
-      }
+    for (int64_t k = left.shift; k != end; k += step, panel += kAcross * kLanes) {
+      add_outer_product(
+          sums, [&](int i) { return splat(a[i][k]); },
+          [&](int v) { return load(panel + v / kAcross * panel_size + v % kAcross * kLanes); });
     }
   }
   epilogue.finish(sums, offsets + row, column, width);
@@ -47,6 +47,14 @@ constexpr auto tile_table(std::integer_sequence<int, I...>) {
   return std::array{multiply_tile<I / kTileVectors + 1, I % kTileVectors + 1>...};
 }
 
+// Multiply-adds wait for each other unless there are eight sums, so few rows take several panels.
+constexpr int panels_for(int rows) { return (8 + rows * kTileVectors - 1) / (rows * kTileVectors); }
+
+template <int... I>
+constexpr auto wide_tile_table(std::integer_sequence<int, I...>) {
+  return std::array{multiply_tile<I + 1, panels_for(I + 1) * kTileVectors>...};
+}
+
 // Writes the given columns of left * right, with row i at offsets[i]. They must begin at a panel,
 // and end at one or in the last vector. Taking the panels `backwards` every other time lets a
 // repeated product start with those still in the cache.
@@ -54,17 +62,27 @@ inline void multiply(const Left& left, const Packed& right, Range columns, const
                      const int64_t* offsets, bool backwards = false) {
   static constexpr auto kTiles =
       tile_table(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
-  for (int64_t i = 0, panels = ceil_div(columns.size(), kPanel); i < panels; ++i) {
-    const int64_t column = columns.begin + (backwards ? panels - 1 - i : i) * kPanel;
-    const int64_t vector = column / kLanes, vectors = right.panel_vectors(vector);
-    const float* panel = right.at(0, vector);
-    for (int64_t row = 0; row < left.rows;) {
-      // A tile of one or two rows would wait on its own sums, so the last two share evenly.
-      const int64_t rest = left.rows - row;
-      const int64_t rows = rest <= kTileRows ? rest : std::min<int64_t>(kTileRows, (rest + 1) / 2);
-      kTiles[(rows - 1) * kTileVectors + vectors - 1](left, row, panel, epilogue, offsets, column,
-                                                      columns.end - column);
-      row += rows;
+  static constexpr auto kWideTiles = wide_tile_table(std::make_integer_sequence<int, kTileRows>{});
+  if (left.rows == 0) return;
+  const int64_t tiles = ceil_div(left.rows, kTileRows);
+  const int64_t height = left.rows / tiles, taller = left.rows % tiles;
+  const int64_t span = (tiles == 1 ? panels_for(height) : 1) * kPanel;
+  for (int64_t i = 0, spans = ceil_div(columns.size(), span); i < spans; ++i) {
+    const int64_t first = columns.begin + (backwards ? spans - 1 - i : i) * span;
+    if (span > kPanel && first + span - kLanes < columns.end) {
+      kWideTiles[height - 1](left, 0, right.at(0, first / kLanes), epilogue, offsets, first,
+                             columns.end - first);
+      continue;
+    }
+    for (int64_t column = first; column < std::min(first + span, columns.end); column += kPanel) {
+      const int64_t vector = column / kLanes, vectors = right.panel_vectors(vector);
+      const float* panel = right.at(0, vector);
+      for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
+        const int64_t rows = height + (tile < taller);
+        kTiles[(rows - 1) * kTileVectors + vectors - 1](left, row, panel, epilogue, offsets, column,
+                                                        columns.end - column);
+        row += rows;
+      }
     }
   }
 }

@@ -85,6 +85,20 @@ JAXOPS_INLINE Vec in_register(Vec value) {
   return value;
 }
 
+// sums[i][j] += left(i) * right(j). The shorter side stays in registers while the other passes.
+template <int I, int J, class Left, class Right>
+JAXOPS_INLINE void add_outer_product(Vec (&sums)[I][J], const Left& left, const Right& right) {
+  constexpr int kHeld = std::min(I, J), kPassing = std::max(I, J);
+  Vec held[kHeld];
+  JAXOPS_UNROLL for (int h = 0; h < kHeld; ++h) held[h] = I < J ? left(h) : right(h);
+  JAXOPS_UNROLL for (int p = 0; p < kPassing; ++p) {
+    const Vec value = in_register(I < J ? right(p) : left(p));
+    JAXOPS_UNROLL for (int h = 0; h < kHeld; ++h) {
+      (I < J ? sums[h][p] : sums[p][h]) += value * held[h];
+    }
+  }
+}
+
 // Asks for the line `ahead` floats on, which need not exist, in L2.
 JAXOPS_INLINE void prefetch(const float* from, int64_t ahead) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + 4 * ahead), 0, 2);

@@ -7,7 +7,8 @@
 namespace jaxops::JAXOPS_ISA {
 
 // forward() takes each gate's input term `a` and recurrent term `b`, advances h and c, and fills
-// `kept`. backward() turns the gradients of the new h and c into the deltas, the gradient of the
+// `kept`. output() completes h, in a loop of its own, where the next units need not wait for it.
+// backward() turns the gradients of the new h and c into the deltas, the gradient of the
 // old c, and the part of the old h's that does not pass through `b`.
 struct Lstm {
   static constexpr int kGates = 4, kKept = 5, kDeltas = 4;
@@ -17,8 +18,9 @@ struct Lstm {
     const Vec g = tanh(a[2] + b[2]), o = sigmoid(a[3] + b[3]);
     kept[0] = i, kept[1] = f, kept[2] = g, kept[3] = o, kept[4] = c;
     c = f * c + i * g;
-    h = o * tanh(c);
+    h = o;
   }
+  static JAXOPS_INLINE Vec output(Vec o, Vec c) { return o * tanh(c); }
   static JAXOPS_INLINE void backward(const Vec* kept, Vec, Vec& dh, Vec& dc, Vec* deltas) {
     const Vec i = kept[0], f = kept[1], g = kept[2], o = kept[3], c = kept[4];
     const Vec squashed = tanh(f * c + i * g);
@@ -39,6 +41,7 @@ struct Gru {
     kept[0] = r, kept[1] = z, kept[2] = n, kept[3] = b[2];
     h = (1 - z) * n + z * h;
   }
+  static JAXOPS_INLINE Vec output(Vec h, Vec) { return h; }
   static JAXOPS_INLINE void backward(const Vec* kept, Vec h, Vec& dh, Vec&, Vec* deltas) {
     const Vec r = kept[0], z = kept[1], n = kept[2], dn = dh * (1 - z) * (1 - n * n);
     deltas[0] = dn * kept[3] * r * (1 - r);
@@ -56,6 +59,7 @@ struct Plain {
   static JAXOPS_INLINE void forward(const Vec* a, const Vec* b, Vec& h, Vec&, Vec* kept) {
     kept[0] = h = Tanh ? tanh(a[0] + b[0]) : at_least(a[0] + b[0], Vec{});
   }
+  static JAXOPS_INLINE Vec output(Vec h, Vec) { return h; }
   static JAXOPS_INLINE void backward(const Vec* kept, Vec, Vec& dh, Vec&, Vec* deltas) {
     deltas[0] = Tanh ? dh * (1 - kept[0] * kept[0]) : kept[0] > 0 ? dh : Vec{};
     dh = Vec{};

@@ -156,7 +156,8 @@ class RnnForward {
         for (int k = 0; kept_ && k < kKept; ++k) clear(kept_here + k * H + begin, end - begin);
         continue;
       }
-      const float *a = input_terms + offsets_[i], *b = recurrent_terms_[task.team] + offsets_[i];
+      const float* a = input_terms + offsets_[i];
+      float* b = recurrent_terms_[task.team] + offsets_[i];
       for (int64_t u = begin; u < end; u += kLanes) {
         Vec inputs[kGates], recurrents[kGates], kept[kKept];
         JAXOPS_UNROLL for (int g = 0; g < kGates; ++g) {
@@ -166,10 +167,13 @@ class RnnForward {
         Vec h = load(old_h[i] + u, end - u), c = load(cell_state + u);
         if (kept_here) store(read_h_ + slot * H + u, h, end - u);
         Equations::forward(inputs, recurrents, h, c, kept);
-        store(y + u, h, end - u), store(cell_state + u, c);
+        store(b + u * kGates, h), store(cell_state + u, c);
         if (!kept_here) continue;
         JAXOPS_UNROLL for (int k = 0; k < kKept; ++k)
             store(kept_here + k * H + u, kept[k], end - u);
+      }
+      for (int64_t u = begin; u < end; u += kLanes) {
+        store(y + u, Equations::output(load(b + u * kGates), load(cell_state + u)), end - u);
       }
       if (layer_.live(d, step + 1, row)) continue;
       copy(last_h_ + state_at(task, row) + begin, y + begin, end - begin);
