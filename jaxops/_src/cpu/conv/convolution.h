@@ -16,6 +16,7 @@ struct Convolution {
   int64_t batch, groups, inputs, outputs;
   bool exact;  // no algorithm that rounds more than the plain sum
   Dim dims[3];
+  int64_t pitch = inputs;  // from one pixel of the image to the next
 
   explicit Convolution(Call& call)
       : batch(call.next_int()),

@@ -3,6 +3,7 @@
 
 #include "conv/depthwise.h"
 #include "conv/direct.h"
+#include "conv/merged_taps.h"
 #include "conv/winograd.h"
 
 namespace jaxops::JAXOPS_ISA {
@@ -27,12 +28,18 @@ inline void conv(Call& call) {
        call.argument({written}, kOptional), scale, side_scale, next_activation(call)}};
   if (written == 0) return;
   if (winograd::suits(conv) && winograd::convolve(call.pool, conv, operands)) return;
+  if (!transposed && MergedTaps::suits(conv)) {
+    const MergedTaps merged(call.pool, conv, operands.source);
+    return direct_conv(call.pool, merged.conv,
+                       {false, merged.image(), operands.kernel, operands.epilogue},
+                       Sweep::forward(merged.conv));
+  }
   Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
     const auto sliding = [&](auto width) {
       depthwise_conv<width>(call.pool, conv, operands, sweep);
     };
     const auto narrow = [&](auto width) { narrow_conv<width>(call.pool, conv, operands, sweep); };
-    if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups(conv, narrow)) return;
+    if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups<kNarrow>(conv, narrow)) return;
     direct_conv(call.pool, conv, operands, sweep);
   });
 }
@@ -45,6 +52,11 @@ inline void conv_kernel_gradient(Call& call) {
   if (conv.image_pixels() == 0) return clear(out, conv.taps() * conv.group_inputs() * conv.outputs);
   if (winograd::suits(conv) && winograd::kernel_gradient(call.pool, conv, image, features, out))
     return;
+  if (MergedTaps::suits(conv)) {
+    const MergedTaps merged(call.pool, conv, image);
+    return direct_kernel_gradient(call.pool, merged.conv, Sweep::forward(merged.conv),
+                                  merged.image(), features, out);
+  }
   const Sweep sweep = Sweep::forward(conv);
   const auto sliding = [&](auto width) {
     depthwise_kernel_gradient<width>(call.pool, conv, sweep, image, features, out);
@@ -52,7 +64,8 @@ inline void conv_kernel_gradient(Call& call) {
   const auto narrow = [&](auto width) {
     narrow_kernel_gradient<width>(call.pool, conv, sweep, image, features, out);
   };
-  if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups(conv, narrow)) return;
+  if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups<kNarrowInGradient>(conv, narrow))
+    return;
   direct_kernel_gradient(call.pool, conv, sweep, image, features, out);
 }
 

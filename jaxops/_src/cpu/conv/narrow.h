@@ -1,4 +1,4 @@
-// Depthwise convolutions, and groups narrower than a vector, with the channels along the lanes.
+// Depthwise convolutions, and groups no wider than a vector, with the channels along the lanes.
 //
 // In a group of S channels, input lane i meets output lane i ^ j for each j < S. So S sums are
 // kept per vector, each with the inputs where they lie, and the lanes are swapped only at the end.
@@ -13,13 +13,17 @@ namespace jaxops::JAXOPS_ISA {
 // stream. So they prefetch what they will want this many pixels later.
 constexpr int64_t kAhead = 14;
 
+// The widest groups. One that fills a vector is faster as a matrix product, except in the
+// kernel's gradient, where that would have to gather its terms.
+constexpr int kNarrow = kLanes / 2, kNarrowInGradient = std::min(kLanes, 8);
+
 // Calls body(S as a constant) and returns true, if the convolution is of this kind.
-template <int S = 1, class Body>
+template <int Widest, int S = 1, class Body>
 bool with_narrow_groups(const Convolution& conv, const Body& body) {
-  if constexpr (S >= kLanes) return false;
+  if constexpr (S > Widest) return false;
   else {
     if (conv.group_inputs() != S || conv.group_outputs() != S)
-      return with_narrow_groups<2 * S>(conv, body);
+      return with_narrow_groups<Widest, 2 * S>(conv, body);
     return body(std::integral_constant<int, S>{}), true;
   }
 }
@@ -132,7 +136,7 @@ void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& oper
 template <int S>
 void narrow_kernel_gradient(const Pool& pool, const Convolution& conv, const Sweep& sweep,
                             const float* image, const float* features, float* out) {
-  constexpr int kTaps = 3, kVectors = std::max(kRegisters / 8 / S, 1);
+  constexpr int kTaps = 3 * S < kRegisters ? 3 : 1, kVectors = std::max(kRegisters / 8 / S, 1);
   constexpr int64_t kBlock = 32;
   const int64_t C = conv.outputs, padded = round_up(C, kLanes), taps = sweep.taps(),
                 rows = round_up(taps, kTaps) * S;

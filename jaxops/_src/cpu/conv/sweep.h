@@ -11,7 +11,7 @@ namespace jaxops::JAXOPS_ISA {
 class Sweep {
  public:
   static Sweep forward(const Convolution& conv) {
-    Sweep sweep(conv.batch, conv.inputs, conv.outputs);
+    Sweep sweep(conv.batch, conv.inputs, conv.pitch, conv.outputs);
     for (int a = 0; a < 3; ++a) {
       const Dim& dim = conv.dims[a];
       sweep.axes_[a] = {dim.size, dim.out, dim.out, dim.stride, 0, 1, dim.window, {}};
@@ -24,7 +24,7 @@ class Sweep {
   template <class Body>
   static void for_each(const Convolution& conv, bool transposed, const Body& body) {
     if (!transposed) return body(forward(conv));
-    Sweep sweep(conv.batch, conv.outputs, conv.inputs);
+    Sweep sweep(conv.batch, conv.outputs, conv.outputs, conv.inputs);
     const auto phases = [&](int a, const auto& next) {
       const Dim& dim = conv.dims[a];
       for (int64_t phase = 0; phase < std::min(dim.stride, dim.size); ++phase) {
@@ -70,8 +70,7 @@ class Sweep {
     for (int64_t i = 0; i < pixels.size();) {  // a run along the last axis at a time
       const int64_t line = (pixels.begin + i) / w.count, x = (pixels.begin + i) % w.count;
       const int64_t y = line % h.count, z = line / h.count % d.count, n = line / h.count / d.count;
-      const int64_t run = std::min(w.count - x, pixels.size() - i),
-                    step = w.stride * source_channels_;
+      const int64_t run = std::min(w.count - x, pixels.size() - i), step = w.stride * pitch_;
       for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
         const int64_t* reach = taps_[tap].reach;
         const int64_t sz = z * d.stride + reach[0], sy = y * h.stride + reach[1],
@@ -80,8 +79,7 @@ class Sweep {
         int64_t begin = 0, end = sz >= 0 && sz < d.source && sy >= 0 && sy < h.source ? run : 0;
         while (begin < end && sx + begin * w.stride < 0) to[begin++] = zeros_.data();
         while (end > begin && sx + (end - 1) * w.stride >= w.source) --end;
-        const int64_t first =
-            (((n * d.source + sz) * h.source + sy) * w.source + sx) * source_channels_;
+        const int64_t first = (((n * d.source + sz) * h.source + sy) * w.source + sx) * pitch_;
         for (int64_t j = begin; j < end; ++j) to[j] = source + (first + j * step);
         for (int64_t j = end; j < run; ++j) to[j] = zeros_.data();
       }
@@ -107,11 +105,8 @@ class Sweep {
     int64_t index, reach[3];
   };
 
-  Sweep(int64_t batch, int64_t source_channels, int64_t result_channels)
-      : batch_(batch),
-        source_channels_(source_channels),
-        result_channels_(result_channels),
-        zeros_(source_channels) {}
+  Sweep(int64_t batch, int64_t source_channels, int64_t pitch, int64_t result_channels)
+      : batch_(batch), pitch_(pitch), result_channels_(result_channels), zeros_(source_channels) {}
 
   Sweep& with_taps() {
     taps_.clear();
@@ -126,7 +121,7 @@ class Sweep {
     return *this;
   }
 
-  int64_t batch_, source_channels_, result_channels_;
+  int64_t batch_, pitch_, result_channels_;
   std::vector<float> zeros_;
   Axis axes_[3];
   std::vector<Tap> taps_;
