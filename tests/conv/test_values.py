@@ -75,6 +75,9 @@ def test_activations(activation, implementation):
         ((2, 8, 9, 7), (3, 3, 1, 21), {"groups": 7, "padding": 1}),
         ((2, 12, 13, 6), (9, 9, 1, 6), {"groups": 6, "padding": 4, "stride": 2}),
         ((2, 8, 9, 42), (3, 3, 2, 42), {"groups": 21, "padding": 1, "stride": 2}),
+        ((2, 8, 9, 40), (3, 3, 8, 40), {"groups": 5, "padding": 1}),
+        ((2, 3, 2, 5), (2, 4, 5, 9), {"stride": 3, "padding": [(0, 1), (9, 4)]}),
+        ((1, 1000, 1), (300, 1, 70), {"stride": 64}),
         ((1, 7, 5), (70, 1, 5), {"stride": 32, "padding": 3, "output_padding": 2}),
     ],
 )

@@ -34,6 +34,9 @@ void multiply_tile(const Left& left, int64_t row, const float* panel, const Epil
     JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) a[i] =
         left.pointers[segment * left.stride + row + i];
     for (int64_t k = left.shift; k != end; k += step, panel += kAcross * kLanes) {
+      if constexpr (Vectors == kTileVectors && kPanel >= 16) {  // large weights come from beyond L2
+        JAXOPS_UNROLL for (int line = 0; line < kPanel; line += 16) prefetch(panel, 512 + line);
+      }
       add_outer_product(
           sums, [&](int i) { return splat(a[i][k]); },
           [&](int v) { return load(panel + v / kAcross * panel_size + v % kAcross * kLanes); });
