@@ -25,7 +25,8 @@ test: .venv/with-test ## the suite and the docs' examples; with PyTorch's too af
 torch: .venv/with-torch ## add PyTorch to .venv
 
 test-isas: .venv/with-test ## the kernels' tests on the instruction sets below the best
-	JAXOPS_MAX_ISA=avx2 $(PYTEST) $(KERNEL_TESTS)
+	if $(BIN)/python -m jaxops | grep -qx "native: avx512"; then \
+		JAXOPS_MAX_ISA=avx2 $(PYTEST) $(KERNEL_TESTS); fi
 	JAXOPS_MAX_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
 
 test-sanitizers: .venv/with-test ## the kernels under AddressSanitizer and UBSan, on 1 to 64 threads
@@ -52,8 +53,8 @@ test-notebooks: .venv/with-examples .venv/with-notebooks .venv/with-torch ## exe
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute \
 		--output-dir build/notebooks notebooks/*.ipynb
 
-test-installs: .venv/ready ## install from a wheel and a git URL, with and without a compiler
-	tests/installs.sh $(BIN)/python
+test-installs: ## install from a wheel and a git URL, with and without a compiler
+	tests/installs.sh $(PYTHON)
 
 lint: .venv/with-lint ## ruff on all code, mypy on the source
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Settings for every test: eight CPU devices, strict rank promotion, seeded property tests."""
 
+import gc
 import os
 
 import hypothesis
@@ -29,6 +30,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or every full collection walks all of JAX, PyTorch and Keras: a tenth of the suite's time."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(params=implementations("reference", "xla", "native"))

@@ -1,11 +1,11 @@
 #!/bin/bash
 # Installs jaxops as its users do, outside the checkout, and runs the README's first example.
-# Usage: installs.sh PYTHON. It installs what is committed, and leaves the wheel in build/dist.
+# Usage: installs.sh [PYTHON]. It installs what is committed, and leaves the wheel in build/dist.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-"$1" -m venv "$work/env"
+"${1:-python3}" -m venv "$work/env"
 pip="$work/env/bin/pip"
 cd "$work"
 awk '/^```python/ {inside = 1; next} inside && /^```/ {exit} inside' "$root/README.md" > example.py
