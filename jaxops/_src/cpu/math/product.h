@@ -27,13 +27,14 @@ void multiply_tile(const Left& left, int64_t row, const float* panel, const Epil
   JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) {
     JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] = Vec{};
   }
-  const int64_t step = left.step, end = left.shift + left.depth * step;
-  const int64_t panel_size = left.segments * left.depth * kPanel;
+  const int64_t step = left.step, depth = left.depth;
+  const int64_t panel_size = left.segments * depth * kPanel;
   for (int64_t segment = 0; segment < left.segments; ++segment) {
     const float* a[Rows];
     JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) a[i] =
         left.pointers[segment * left.stride + row + i];
-    for (int64_t k = left.shift; k != end; k += step, panel += kAcross * kLanes) {
+#pragma GCC unroll 4
+    for (int64_t k = left.shift, n = depth; n > 0; --n, k += step, panel += kAcross * kLanes) {
       if constexpr (Vectors == kTileVectors && kPanel >= 16) {  // large weights come from beyond L2
         JAXOPS_UNROLL for (int line = 0; line < kPanel; line += 16) prefetch(panel, 512 + line);
       }
