@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._src.backend.op import Arrays
 from jaxops._src.rnn.config import RnnConfig
@@ -30,6 +31,19 @@ def lstm(
     new_c = _clip(config, f * c + i * g)
     o = jax.nn.sigmoid(o + peephole[2] * new_c if config.peephole else o)
     return o * jnp.tanh(new_c), new_c, (i, f, g, o, c)
+
+
+def lstm_joined(
+    config: RnnConfig, sums: jax.Array, c: jax.Array
+) -> tuple[jax.Array, jax.Array, Arrays]:
+    """`lstm` without peepholes, on all four sums in one array, `[D, B, 4 * H]`.
+
+    On a CPU, XLA is so much slower on slices that both functions of every sum cost half as much.
+    """
+    is_g = (np.arange(sums.shape[-1]) // config.hidden_size == 2)[None, None]
+    kept = (*jnp.split(jnp.where(is_g, jnp.tanh(sums), jax.nn.sigmoid(sums)), 4, -1), c)
+    new_c = lstm_cell_state(config, kept)
+    return kept[3] * jnp.tanh(new_c), new_c, kept
 
 
 def lstm_cell_state(config: RnnConfig, kept: Gates) -> jax.Array:

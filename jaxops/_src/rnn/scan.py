@@ -38,7 +38,10 @@ def forward(
     def cell(a: jax.Array, h: jax.Array, c: Any = None) -> tuple[Arrays, Arrays]:
         b = _product(spec, h, kernel)
         if config.cell == "lstm":
-            h, c, kept = cells.lstm(config, jnp.split(a + b, gates, -1), c, peephole)
+            if target.platform == "cpu" and not config.peephole:
+                h, c, kept = cells.lstm_joined(config, a + b, c)
+            else:
+                h, c, kept = cells.lstm(config, jnp.split(a + b, gates, -1), c, peephole)
             return (h if loop.projection is None else _product(spec, h, loop.projection), c), kept
         if config.cell != "gru":
             h = cells.plain(config, a + b)
