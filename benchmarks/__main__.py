@@ -21,13 +21,14 @@ _JOBS: dict[type, Any] = {
     shapes.LinearLoss: losses.linear_jobs,
     shapes.Optimizer: rmsprop.jobs,
 }
+_NAMES = ("xla", "pallas", "bfloat16 state", "PyTorch", "ORT", "Flax", "optax", "lax")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("families", nargs="*", help=f"any of {', '.join(shapes.FAMILIES)}")
     parser.add_argument("--shapes", default="", metavar="REGEX", help="only shapes so named")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="only these, beside jaxops")
+    parser.add_argument("--only", nargs="+", choices=_NAMES, help="only these, beside jaxops")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
     parser.add_argument("--json", type=pathlib.Path, metavar="FILE", help="also write JSON here")
     options = parser.parse_args()
