@@ -24,11 +24,12 @@ check() { # the native library is expected to be $1, after installing the rest
 rm -rf "$root/build/dist"
 env/bin/python -m build --outdir "$root/build/dist" "$root" > build.log # the sdist, then its wheel
 check "baseline|avx2|avx512" "$root"/build/dist/jaxops-*-py3-none-*_*.whl
-check "baseline|avx2|avx512" "git+file://$root"
+SKBUILD_CMAKE_BUILD_TYPE=Debug check "baseline|avx2|avx512" "git+file://$root" # compiles sooner
 CXX=/no/compiler check absent "$root"/build/dist/jaxops-*.tar.gz
 CXX=/no/compiler check absent "git+file://$root"
 
-"$work/env/bin/python" - <<'PYTHON'
+env/bin/python -m compileall -q env/lib/*/site-packages/jaxops
+env/bin/python - <<'PYTHON'
 import time
 
 import jax, optax
