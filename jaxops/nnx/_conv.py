@@ -14,6 +14,7 @@ from jaxops._src import checks
 from jaxops._src.conv.api import Padding, conv, conv_transpose
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
+from jaxops._src.conv.geometry import as_padding_name, as_padding_pair
 from jaxops.nnx._shared import check_rngs, float_dtype, in_dtype
 
 _LECUN_NORMAL = initializers.lecun_normal()
@@ -266,13 +267,8 @@ def _sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
 
 def _padding(padding: Any, rank: int) -> str | tuple[tuple[int, int], ...]:
     if isinstance(padding, str):
-        names = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
-        checks.check_choice("padding (if not numbers)", padding.upper(), names)
-        return padding.upper()
-    entries = _per_axis("padding", padding, rank)
-    pairs = [each if isinstance(each, Sequence) else (each, each) for each in entries]
-    if any(len(pair) != 2 for pair in pairs):
-        raise ValueError(f"padding entries must be integers or (low, high) pairs, got {padding!r}")
+        return as_padding_name(padding)
     return tuple(
-        (checks.as_int("padding", low, 0), checks.as_int("padding", high, 0)) for low, high in pairs
+        as_padding_pair(tuple(each) if isinstance(each, Sequence) else each)
+        for each in _per_axis("padding", padding, rank)
     )

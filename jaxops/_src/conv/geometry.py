@@ -65,10 +65,9 @@ def resolve(
         for name, least in (("stride", 1), ("dilation", 1), ("output_padding", 0))
     )
     if isinstance(padding, str):
-        checks.check_choice("padding (if not numbers)", padding.upper(), _PADDINGS)
-        pads: list[Any] = [padding.upper()] * rank
+        pads: list[Any] = [as_padding_name(padding)] * rank
     else:
-        pads = [_pair(each) for each in _per_dim("padding", padding, rank)]
+        pads = [as_padding_pair(each) for each in _per_dim("padding", padding, rank)]
     dims = map(Dim, sizes, window, strides, dilations)
     return tuple(map(_transposed, dims, pads, extras) if transposed else map(_forward, dims, pads))
 
@@ -133,7 +132,14 @@ def _is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _pair(value: Any) -> tuple[int, int]:
+def as_padding_name(value: str) -> str:
+    """A named padding, in upper case."""
+    checks.check_choice("padding (if not numbers)", value.upper(), _PADDINGS)
+    return value.upper()
+
+
+def as_padding_pair(value: Any) -> tuple[int, int]:
+    """One dimension's `(low, high)`, from an integer or a pair."""
     pair = value if isinstance(value, tuple | list) else (value, value)
     if len(pair) != 2:
         raise ValueError(f"padding entries must be integers or (low, high) pairs, got {value!r}")
