@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SANITIZED := build/sanitized/runner
-CPP := CMakeLists.txt $(shell find jaxops/_src/cpu -type f)
+CPP := CMakeLists.txt $(shell find jaxops/_src -name '*.cc' -o -path '*/cpu/*.h')
 # The value tests of the three families, on the C++ kernels.
 KERNEL_TESTS := -m "native and not slow" tests/conv tests/losses tests/rnn
 RUNNER_TESTS := -m "native and not slow" -k "not one_trip" \

@@ -6,7 +6,7 @@ import platform
 import jax
 
 import jaxops
-from jaxops._src.backend import library
+from jaxops._src.cpu import library
 
 
 def describe() -> str:

@@ -1,11 +1,11 @@
 """Weights and optimizer state from and to other frameworks, none of which is imported."""
 
-from jaxops._src.optim.from_torch import rmsprop_state_from_torch
-from jaxops._src.rnn.convert.cudnn import rnn_from_cudnn, rnn_to_cudnn
-from jaxops._src.rnn.convert.flax import rnn_from_flax
-from jaxops._src.rnn.convert.keras import rnn_from_keras
-from jaxops._src.rnn.convert.onnx import rnn_from_onnx
-from jaxops._src.rnn.convert.torch import rnn_from_torch, rnn_to_torch
+from jaxops._src.interop.cudnn import rnn_from_cudnn, rnn_to_cudnn
+from jaxops._src.interop.flax import rnn_from_flax
+from jaxops._src.interop.keras import rnn_from_keras
+from jaxops._src.interop.onnx import rnn_from_onnx
+from jaxops._src.interop.torch import rnn_from_torch, rnn_to_torch
+from jaxops._src.interop.torch_rmsprop import rmsprop_state_from_torch
 
 __all__ = [
     "rmsprop_state_from_torch",

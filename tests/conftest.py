@@ -7,7 +7,7 @@ import hypothesis
 import jax
 import pytest
 
-from jaxops._src.backend import library
+from jaxops._src.cpu import library
 from tests.native.runner import Runners
 from tests.support import implementations
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops._src.backend import library
+from jaxops._src.cpu import library
 
 
 def implementations(*names):

@@ -43,7 +43,9 @@ def values():
         ),
         "RnnConfig": config,
         "RnnSequenceDescriptors": jaxops.RnnSequenceDescriptors.create(config, 5, 4),
-        "RnnState": jaxops.RnnState(np.ones((2, 1, 3), np.float32), np.zeros((2, 1, 3), np.float32)),
+        "RnnState": jaxops.RnnState(
+            np.ones((2, 1, 3), np.float32), np.zeros((2, 1, 3), np.float32)
+        ),
     }
 
 

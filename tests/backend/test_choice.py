@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops._src.backend import library
+from jaxops._src.cpu import library
 from tests import cases
 from tests.support import native_marks
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._src.backend import library
+from jaxops._src.cpu import library
 from tests import cases
 from tests.rnn.oracle import random_case
 from tests.support import assert_close, native_marks, normal

@@ -14,11 +14,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops._src.backend.op import Target
-from jaxops._src.rnn import cells, scan
+from jaxops._src.backend.target import Target
+from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES
-from jaxops._src.rnn.layer import LayerSpec
 from jaxops._src.rnn.pallas import loops, tpu
+from jaxops._src.rnn.spec import LayerSpec
+from jaxops._src.rnn.xla import scan
 from tests.rnn import oracle
 from tests.support import assert_close, normal, outputs_and_gradients, random_like
 

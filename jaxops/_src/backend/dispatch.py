@@ -7,15 +7,18 @@ from typing import Any
 import jax
 
 from jaxops._src.backend import choice, primitive, sharding, tracing
-from jaxops._src.backend.op import Arrays, Implementation, Op, Target
+from jaxops._src.backend.op import Args, Arrays, Op, Spec
+from jaxops._src.backend.target import Target
 
 
-def apply(op: Op, spec: Any, args: Any, implementation: str | None) -> Arrays:
+def apply(op: Op[Spec, Args], spec: Spec, args: Args, implementation: str | None) -> Arrays:
     """Computes `op` on a pytree of arrays."""
     return _bind(op, spec, args, implementation, saving=False)[0]
 
 
-def apply_saving(op: Op, spec: Any, args: Any, implementation: str | None) -> tuple[Arrays, Arrays]:
+def apply_saving(
+    op: Op[Spec, Args], spec: Spec, args: Args, implementation: str | None
+) -> tuple[Arrays, Arrays]:
     """As `apply`, and also returns what the op saves for its backward pass.
 
     Those arrays have zero tangents, so only an op whose reference ignores them may read them.
@@ -23,7 +26,7 @@ def apply_saving(op: Op, spec: Any, args: Any, implementation: str | None) -> tu
     return _bind(op, spec, args, implementation, saving=True)
 
 
-def _bind(op: Op, spec: Any, args: Any, requested: str | None, saving: bool) -> Any:
+def _bind(op: Op[Spec, Args], spec: Spec, args: Args, requested: str | None, saving: bool) -> Any:
     args = sharding.vary_together(args)
     if requested == "reference":
         choice.log(op, requested, "it was asked for")
@@ -36,23 +39,28 @@ def _bind(op: Op, spec: Any, args: Any, requested: str | None, saving: bool) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def _flat_call(op: Op, spec: Any, tree: Any, requested: str | None) -> primitive.Call:
+def _flat_call(op: Op[Spec, Args], spec: Spec, tree: Any, requested: str | None) -> primitive.Call:
     portable = op.implementations[-1]
 
     def reference(*flat: jax.Array) -> list[jax.Array]:
         return list((op.smooth or op.reference)(spec, tree.unflatten(flat)))
 
-    def pick(target: Target | None, args: Any) -> Implementation:
-        return portable if target is None else choice.choose(op, spec, args, requested, target)
-
     def forward(target: Target | None, wanted: primitive.Wanted, *flat: jax.Array) -> Any:
         args = tree.unflatten(flat)
         flags = None if wanted is None else tree.unflatten(wanted)
-        return pick(target, args).forward(spec, target or Target(), args, flags)
+        chosen = portable if target is None else choice.choose(op, spec, args, requested, target)
+        outputs, saved = chosen.forward(spec, target or Target(), args, flags)
+        if flags is not None and op.residuals:
+            declared = op.residuals(spec, args, flags)
+            assert [each.shape for each in saved] == [each.shape for each in declared]
+            saved = tuple(
+                each.astype(like.dtype) for each, like in zip(saved, declared, strict=True)
+            )
+        return outputs, saved
 
     def backward(target: Target, wanted: Any, flat: Any, saved: Any, cotangents: Any) -> Any:
         args = tree.unflatten(flat)
-        fast = pick(target, args).backward
+        fast = choice.choose(op, spec, args, requested, target, backward=True).backward
         assert fast
         found = _per_leaf(args, fast(spec, target, args, tree.unflatten(wanted), saved, cotangents))
         missing = [want and grad is None for want, grad in zip(wanted, found, strict=True)]

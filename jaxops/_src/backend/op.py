@@ -1,63 +1,65 @@
-"""What a family hands to the back end: an op, and its implementations."""
+"""What a family hands to the back end: an op, and its implementations.
+
+Both are generic in `Spec`, the frozen description of a call, and `Args`, a pytree of its arrays.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
 
 import jax
 
-from jaxops._src import checks
+from jaxops._src.backend.backends import Backend
+from jaxops._src.backend.target import Target
+
+Spec = TypeVar("Spec")
+Args = TypeVar("Args")
 
 Arrays = tuple[jax.Array, ...]
+Cotangents = Sequence[jax.Array | None]  # one per output, and None where it is zero
+Objection = Callable[[Spec, Target, Args], str | None]
+
+
+def no_objection(spec: object, target: Target, args: object) -> None:
+    """The default for an implementation's objections."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    """What a call is being lowered for. The default asks for portable code."""
-
-    platform: str = "any"  # "cpu", "cuda", "rocm", "tpu", or "any" for several at once
-    devices: int = 1  # how many the compiler may partition this call over
-    exporting: bool = False
-
-    def operand_dtype(self, dtype: Any) -> Any:
-        """For matrix products. XLA on a CPU widens half precision at each use, if it can at all."""
-        return checks.accumulator_dtype(dtype) if self.platform == "cpu" else dtype
-
-
-def no_objection(spec: Any, args: Any) -> None:
-    """The default for `Implementation.lacks` and `Implementation.slower`."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Implementation:
-    """One way to compute an op. `spec` is its frozen description, `args` a pytree of arrays.
+class Implementation(Generic[Spec, Args]):
+    """One way to compute an op.
 
     Attributes:
+        backend: Where it runs, and the name that users give it.
         forward: `(spec, target, args, wanted) -> (outputs, saved)`, two tuples of arrays.
             `wanted` is None, or `args` with a bool per array: whether its gradient will be
             asked for. `saved` is empty for None. All implementations save the same things,
             because the two passes may be lowered for different targets.
         backward: `(spec, target, args, wanted, saved, cotangents) -> gradients`, shaped like
-            `args`. A cotangent is None where it is zero. The reference supplies any wanted
-            gradient that is left None.
-        lacks: `(spec, args) ->` what this call needs that is not supported, or None.
-        slower: `(spec, args) ->` why this should not be the default for the call, or None.
+            `args`. The reference supplies any wanted gradient that is left None.
+        lacks: What this call needs that is not supported. It is also asked at the call, with
+            the default `Target()`, and should then object only to what no target could do.
+        slower: Why this should not be the default for the call.
+        slower_backward: The same, for the backward pass alone.
     """
 
-    name: str
-    forward: Callable[..., tuple[Arrays, Arrays]]
-    backward: Callable[..., Any] | None = None
-    lacks: Callable[[Any, Any], str | None] = no_objection
-    slower: Callable[[Any, Any], str | None] = no_objection
+    backend: Backend
+    forward: Callable[[Spec, Target, Args, Args | None], tuple[Arrays, Arrays]]
+    backward: Callable[[Spec, Target, Args, Args, Arrays, Cotangents], Args | None] | None = None
+    lacks: Objection[Spec, Args] = no_objection
+    slower: Objection[Spec, Args] = no_objection
+    slower_backward: Objection[Spec, Args] = no_objection
 
 
 @dataclasses.dataclass(frozen=True)
-class Op:
+class Op(Generic[Spec, Args]):
     """A function with a definition and faster ways to compute it.
 
     Attributes:
         reference: `(spec, args) -> outputs` in plain JAX.
         implementations: Fastest first. The last is "xla", which supports every call.
+        residuals: `(spec, args, wanted) ->` the shape and dtype of each array that a forward
+            pass saves. What an implementation saves is rounded to these dtypes. Without it,
+            they are those that "xla" saves.
         smooth: Stands in for `reference` in forward-mode and higher derivatives.
         tangent: `(spec, args, tangents) -> output tangents`, where differentiating the
             reference would be slow. A tangent is None where it is zero.
@@ -68,9 +70,10 @@ class Op:
     """
 
     name: str
-    reference: Callable[[Any, Any], Arrays]
-    implementations: tuple[Implementation, ...]
-    smooth: Callable[[Any, Any], Arrays] | None = None
-    tangent: Callable[[Any, Any, Any], Arrays] | None = None
-    is_linear: Callable[[Any, Any], bool] = lambda spec, flags: False
-    example_axes: Callable[[Any], tuple[Any, tuple[int, ...], tuple[int, ...]]] | None = None
+    reference: Callable[[Spec, Args], Arrays]
+    implementations: tuple[Implementation[Spec, Args], ...]
+    residuals: Callable[[Spec, Args, Args], Sequence[jax.ShapeDtypeStruct]] | None = None
+    smooth: Callable[[Spec, Args], Arrays] | None = None
+    tangent: Callable[[Spec, Args, Args], Arrays] | None = None
+    is_linear: Callable[[Spec, Args], bool] = lambda spec, flags: False
+    example_axes: Callable[[Spec], tuple[Args, tuple[int, ...], tuple[int, ...]]] | None = None

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxops._src.backend import choice, tracing
+from jaxops._src.backend import tracing
 from jaxops._src.backend.linear import linear_call
-from jaxops._src.backend.op import Target
+from jaxops._src.backend.target import Target, target_of
 
 Wanted = tuple[bool, ...] | None
 
@@ -73,7 +73,7 @@ def _compiled(*args: jax.Array, call: Call, wanted: Wanted) -> Any:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, wanted: Wanted) -> Any:
-    target = choice.target_of(ctx)
+    target = target_of(ctx)
 
     def forward(*arrays: jax.Array) -> list[jax.Array]:
         with jax.named_scope(call.name):

@@ -9,18 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src.backend import library
+from jaxops._src.backend.target import Target
 from jaxops._src.conv import passes, transposing
 from jaxops._src.conv.activations import Activation
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode as Mode
 from jaxops._src.conv.geometry import Dim, Geometry
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
+from jaxops._src.cpu import library
 
 # Activation::Kind in cpu/math/activation.h, where 1 clamps.
 _KINDS = {Mode.NONE: 0, Mode.LEAKY_RELU: 2, Mode.ELU: 3, Mode.SIGMOID: 4, Mode.TANH: 5}
 
 
-def lacks(spec: ConvSpec, args: ConvArgs) -> str | None:
+def lacks(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
     """The kernels are float32 only."""
     for dtype in (*(each.dtype for each in jax.tree.leaves(args)), spec.out_dtype):
         if dtype != "float32":

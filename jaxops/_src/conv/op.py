@@ -10,13 +10,21 @@ import jax.numpy as jnp
 
 from jaxops._src import checks
 from jaxops._src.backend import dispatch
-from jaxops._src.backend.op import Arrays, Implementation, Op, Target
-from jaxops._src.conv import native, passes, reference, xla
+from jaxops._src.backend.backends import XLA, Backend
+from jaxops._src.backend.op import Arrays, Implementation, Objection, Op, no_objection
+from jaxops._src.backend.target import Target
+from jaxops._src.conv import native, passes, reference
 from jaxops._src.conv.activations import Activation
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
+from jaxops._src.conv.xla import kernels as xla
+from jaxops._src.cpu.library import NATIVE
 
 
-def _implementation(name: str, kernels: Callable[[Target], Any], *limits: Any) -> Implementation:
+def _implementation(
+    backend: Backend,
+    kernels: Callable[[Target], passes.Kernels],
+    lacks: Objection[ConvSpec, ConvArgs] = no_objection,
+) -> Implementation[ConvSpec, ConvArgs]:
     def forward(spec: ConvSpec, target: Target, args: ConvArgs, wanted: Any) -> Any:
         return passes.forward(kernels(target), spec, args, wanted)
 
@@ -25,7 +33,7 @@ def _implementation(name: str, kernels: Callable[[Target], Any], *limits: Any) -
     ) -> ConvArgs:
         return passes.backward(kernels(target), spec, args, wanted, saved, cotangents[0])
 
-    return Implementation(name, forward, backward, *limits)
+    return Implementation(backend, forward, backward, lacks)
 
 
 def _tangent(spec: ConvSpec, args: ConvArgs, dots: Any) -> Arrays:
@@ -50,12 +58,12 @@ def _is_linear(spec: ConvSpec, moving: Any) -> bool:
     return spec.activation == Activation() and not (moving.x and moving.kernel)
 
 
-CONV: Op = Op(
+CONV: Op[ConvSpec, ConvArgs] = Op(
     "conv",
     reference.fused_conv,
     (
-        _implementation("native", lambda _: native.KERNELS, native.lacks),
-        _implementation("xla", xla.kernels),
+        _implementation(NATIVE, lambda _: native.KERNELS, native.lacks),
+        _implementation(XLA, xla.for_target),
     ),
     tangent=_tangent,
     is_linear=_is_linear,

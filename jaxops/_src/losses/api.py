@@ -9,8 +9,7 @@ from jax.typing import ArrayLike
 from jaxops._src import checks
 from jaxops._src.backend import choice
 from jaxops._src.losses import arguments, run
-from jaxops._src.losses.linear import LINEAR_CROSS_ENTROPY
-from jaxops._src.losses.softmax import CROSS_ENTROPY
+from jaxops._src.losses.op import CROSS_ENTROPY, LINEAR_CROSS_ENTROPY
 from jaxops._src.losses.weighting import Given
 
 

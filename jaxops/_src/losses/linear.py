@@ -1,20 +1,20 @@
-"""The linear loss as an op for the back end: which loop runs in which pass."""
+"""The passes of the linear loss: which loop runs in which pass."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 
-from jaxops._src.backend import choice, tracing
-from jaxops._src.backend.op import Arrays, Implementation, Op, Target
-from jaxops._src.losses import class_tiles, moments, reference, softmax, tiling, token_tiles
+from jaxops._src.backend import tracing
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
+from jaxops._src.losses import class_tiles, moments, reference, tiling, token_tiles
 from jaxops._src.losses.spec import LinearArgs, LossSpec, Targets
 
 
-def _forward(
+def forward(
     softmax_pass: Callable[..., Any], spec: LossSpec, target: Target, args: LinearArgs, wanted: Any
 ) -> tuple[Arrays, Arrays]:
     saved: Any
@@ -31,7 +31,7 @@ def _forward(
     return (*outputs, predictions) if spec.aux else outputs, saved
 
 
-def _backward(
+def backward(
     softmax_pass: Callable[..., Any],
     spec: LossSpec,
     target: Target,
@@ -40,7 +40,7 @@ def _backward(
     saved: Arrays,
     cotangents: Any,
 ) -> Any:
-    if softmax.needs_reference(cotangents):
+    if moments.needs_reference(cotangents):
         return None
     flags = [bool(each) for each in wanted[:3]]
     scaled = args._replace(targets=moments.scaled(args.targets, cotangents[0]))
@@ -53,7 +53,7 @@ def _backward(
     return LinearArgs._make([*gradients, None])
 
 
-def _reference_by_tiles(spec: LossSpec, args: LinearArgs) -> Arrays:
+def reference_by_tiles(spec: LossSpec, args: LinearArgs) -> Arrays:
     """The reference, a few tokens at a time, so that higher derivatives hold few logits too."""
     tokens, classes = tiling.tile_shape(spec, Target("cpu"), args)
     unsummed = dataclasses.replace(spec, summed=False)
@@ -67,25 +67,3 @@ def _reference_by_tiles(spec: LossSpec, args: LinearArgs) -> Arrays:
     size = max(tokens * classes // args.kernel.shape[1], 1)
     loss, *aux = lax.map(one_token, (args.x, *args.targets[:3]), batch_size=size)
     return loss.sum() if spec.summed else loss, *aux
-
-
-def _native_lacks(spec: LossSpec, args: LinearArgs) -> str | None:
-    if tiling.splits_classes(spec, args):
-        return "tiles of classes, which this memory_limit needs"
-    return choice.needs_float32(args)
-
-
-def _implementation(name: str, softmax_pass: Callable[..., Any], *lacks: Any) -> Implementation:
-    forward, backward = (functools.partial(each, softmax_pass) for each in (_forward, _backward))
-    return Implementation(name, forward, backward, *lacks)
-
-
-LINEAR_CROSS_ENTROPY = Op(
-    "linear_softmax_cross_entropy",
-    reference.linear_cross_entropy,
-    (
-        _implementation("native", softmax.native_pass, _native_lacks),
-        _implementation("xla", softmax.xla_pass),
-    ),
-    smooth=_reference_by_tiles,
-)

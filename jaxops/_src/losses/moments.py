@@ -91,6 +91,16 @@ def outputs(spec: LossSpec, moments: Moments, targets: Targets) -> tuple[jax.Arr
     return (loss.sum() if spec.summed else loss, lse)[: 1 + spec.aux]
 
 
+def needs_reference(cotangents: Any) -> bool:
+    """Whether the log-sum-exp in `LossAux` is being differentiated, which is rare."""
+    return any(each is not None for each in cotangents[1:])
+
+
+def results(spec: LossSpec, targets: Targets, found: Moments, wanted: Any) -> Any:
+    """What a forward pass returns: the outputs, and the moments if gradients are wanted."""
+    return outputs(spec, found, targets), () if wanted is None else tuple(jax.tree.leaves(found))
+
+
 def gradient(
     spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile, moments: Moments
 ) -> jax.Array:

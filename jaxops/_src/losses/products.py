@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._src import checks
-from jaxops._src.backend.op import Target
+from jaxops._src.backend.target import Target
 from jaxops._src.losses.spec import LinearArgs, LossSpec, Targets
 from jaxops._src.losses.tiling import Axis, Window
 

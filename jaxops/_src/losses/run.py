@@ -12,10 +12,9 @@ from jax.sharding import PartitionSpec
 
 from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
-from jaxops._src.backend.op import Target
+from jaxops._src.backend.target import Target
 from jaxops._src.losses import tiling
-from jaxops._src.losses.linear import LINEAR_CROSS_ENTROPY
-from jaxops._src.losses.softmax import CROSS_ENTROPY
+from jaxops._src.losses.op import CROSS_ENTROPY, LINEAR_CROSS_ENTROPY
 from jaxops._src.losses.spec import LinearArgs, LogitsArgs, LossSpec, Targets
 from jaxops._src.losses.weighting import Counting, Given, weigh
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src.backend.op import Target
+from jaxops._src.backend.target import Target
 from jaxops._src.losses.spec import LinearArgs, LossSpec
 
 # Each tile of tokens reads and writes the kernel's whole gradient. These many tokens hide that

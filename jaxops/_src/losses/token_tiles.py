@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src.backend.op import Target
+from jaxops._src.backend.target import Target
 from jaxops._src.losses import tiling
 from jaxops._src.losses.moments import Moments
 from jaxops._src.losses.products import Products, sum_of_terms, token_tile

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxops._src.rnn import stack
+from jaxops._src.rnn import run
 from jaxops._src.rnn.arguments import Inputs, RnnState, check_call
 from jaxops._src.rnn.config import RnnConfig
 from jaxops._src.rnn.params import Params
@@ -54,5 +54,5 @@ def rnn(
     """
     given: Any = (params, x, state, lengths, resets, dropout_key)
     spec, inputs = check_call(config, Inputs(*given), time_major, precision, implementation)
-    y, final, _ = stack.run(spec, implementation, False, inputs)
+    y, final, _ = run.network(spec, implementation, False, inputs)
     return y, final

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from jaxops._src import checks
 from jaxops._src.backend import choice
-from jaxops._src.rnn import ops
+from jaxops._src.rnn import op
 from jaxops._src.rnn.config import RnnConfig
 from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
-from jaxops._src.rnn.layer import LayerSpec
 from jaxops._src.rnn.params import Params, check_params
+from jaxops._src.rnn.spec import LayerSpec
 
 
 class RnnState(NamedTuple):
@@ -49,7 +49,7 @@ def check_call(
 ) -> tuple[LayerSpec, Inputs]:
     """Returns the description of a call and its arrays, or raises."""
     params = check_params(config, given.params)
-    choice.check_name(ops.LAYER, implementation)
+    choice.check_name(op.LAYER, implementation)
     spec = LayerSpec(
         config, checks.as_bool("time_major", time_major), checks.as_precision(precision)
     )

@@ -5,26 +5,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._src.backend import choice, library
-from jaxops._src.backend.op import Arrays, Target
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
+from jaxops._src.cpu import library
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES
-from jaxops._src.rnn.layer import LayerArgs, LayerSpec, Saved
 from jaxops._src.rnn.params import Weights
+from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
 
 _CELLS = ("lstm", "gru", "tanh", "relu")  # Cell in cpu/rnn/layer.h
 _WEIGHTS = ("input_kernel", "recurrent_kernel", "input_bias", "recurrent_bias")
 
 
-def lacks(spec: LayerSpec, args: LayerArgs) -> str | None:
+def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
     """The first option of the call that the kernels do not have."""
     for option in ("skip_input", "proj_size", "cell_clip", "peephole"):
         if getattr(spec.config, option):
             return option
-    return choice.needs_float32(args) if spec.config.reset_after else "reset_after=False"
+    return library.needs_float32(args) if spec.config.reset_after else "reset_after=False"
 
 
-def slower(spec: LayerSpec, args: LayerArgs) -> str | None:
+def slower(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
     """Packing the weights takes about as long as reading them a few times."""
     steps, rows = spec.steps_and_rows(args.x)
     brief = steps <= 8 and steps * rows < 32 and args.weights[0]["recurrent_kernel"].size > 2**16

@@ -8,8 +8,8 @@ from jax import lax
 
 from jaxops._src.backend.op import Arrays
 from jaxops._src.rnn.config import GATES
-from jaxops._src.rnn.layer import LayerArgs, LayerSpec
 from jaxops._src.rnn.params import Weights
+from jaxops._src.rnn.spec import LayerArgs, LayerSpec
 
 
 def layer(spec: LayerSpec, args: LayerArgs) -> Arrays:

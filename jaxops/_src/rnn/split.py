@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
-from jaxops._src.rnn import ops, stack
+from jaxops._src.rnn import op, run
 from jaxops._src.rnn.arguments import (
     Inputs,
     RnnState,
@@ -20,8 +20,8 @@ from jaxops._src.rnn.arguments import (
     describe,
 )
 from jaxops._src.rnn.config import RnnConfig, check_config
-from jaxops._src.rnn.layer import LayerSpec
 from jaxops._src.rnn.params import Params, check_params
+from jaxops._src.rnn.spec import LayerSpec
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +29,7 @@ from jaxops._src.rnn.params import Params, check_params
 class Reserve:
     """What the three calls pass on. An opaque pytree, not a format to store or serialise."""
 
-    records: tuple[stack.Record, ...]
+    records: tuple[run.Record, ...]
     spec: LayerSpec = dataclasses.field(metadata={"static": True})
     implementation: str | None = dataclasses.field(metadata={"static": True})
 
@@ -61,7 +61,7 @@ def rnn_forward(
     """
     given: Any = (params, x, state, lengths, resets, dropout_key)
     spec, inputs = check_call(config, Inputs(*given), time_major, precision, implementation)
-    y, final, records = stack.run(spec, implementation, True, inputs)
+    y, final, records = run.network(spec, implementation, True, inputs)
     return y, final, Reserve(records, spec, implementation)
 
 
@@ -146,27 +146,27 @@ def _backward_data(params: Params, reserve: Reserve, dy: jax.Array, dstate: Any)
 
     def layers(params: Params, records: Any, dy: jax.Array, given: Any) -> Any:
         x = records[0].args.x
-        dy, dstate = dy.astype(x.dtype), stack.widened_state(spec, x, given)
+        dy, dstate = dy.astype(x.dtype), run.widened_state(spec, x, given)
         dfirsts: list[Any] = []
         found: list[Any] = []
         for layer, record in reversed(list(enumerate(records))):
             dlast = tuple(
                 part[layer * count : (layer + 1) * count] for part in jax.tree.leaves(dstate)
             )
-            args = record.args._replace(weights=stack.layer_weights(spec, params, layer))
+            args = record.args._replace(weights=run.layer_weights(spec, params, layer))
             (dx, *dfirst), deltas = dispatch.apply_saving(
-                ops.BACKWARD_DATA,
+                op.BACKWARD_DATA,
                 spec,
-                ops.BackwardArgs(args, (dy, *dlast), record.saved),
+                op.BackwardArgs(args, (dy, *dlast), record.saved),
                 reserve.implementation,
             )
             dfirsts.insert(0, dfirst)
             found.insert(0, (dy, dlast, deltas))
-            dy = stack.drop(spec, record.kept, dx)
-        return dy, stack.joined_state(dfirsts, x.dtype, given), found
+            dy = run.drop(spec, record.kept, dx)
+        return dy, run.joined_state(dfirsts, x.dtype, given), found
 
     rows = sharding.axes_of(reserve.records[0].args.x)[spec.batch_axis]
-    sequence, state = stack.result_specs(spec, rows)
+    sequence, state = run.result_specs(spec, rows)
     per_layer = [(sequence, state, PartitionSpec(None, None, rows))] * len(reserve.records)
     arguments = (params, reserve.records, dy, dstate)
     return sharding.on_automatic_axes(layers, arguments, (sequence, state, per_layer))
@@ -182,9 +182,9 @@ def _backward_weights(reserve: Reserve) -> Params:
             for layer, record in enumerate(records)
         }
 
-    def gradients(record: stack.Record) -> Any:
-        args = ops.BackwardArgs(record.args, record.cotangents, record.saved, record.deltas)
-        flat = dispatch.apply(ops.BACKWARD_WEIGHTS, spec, args, reserve.implementation)
+    def gradients(record: run.Record) -> Any:
+        args = op.BackwardArgs(record.args, record.cotangents, record.saved, record.deltas)
+        flat = dispatch.apply(op.BACKWARD_WEIGHTS, spec, args, reserve.implementation)
         return jax.tree.unflatten(jax.tree.structure(record.args.weights), flat)
 
     params = per_layer(lambda record: record.args.weights, reserve.records)

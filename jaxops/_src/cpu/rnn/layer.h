@@ -1,4 +1,4 @@
-// A recurrent layer's sizes and layouts (as in rnn/layer.py), and how its work is shared out.
+// A recurrent layer's sizes and layouts (as in rnn/spec.py), and how its work is shared out.
 #pragma once
 
 #include <numeric>

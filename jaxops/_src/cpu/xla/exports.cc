@@ -6,7 +6,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// Raise it, here and in backend/library.py, when a kernel's arguments change.
+// Raise it, here and in cpu/library.py, when a kernel's arguments change.
 constexpr int kInterface = 1;
 
 jaxops::Buffer describe(const ffi::AnyBuffer& buffer) {

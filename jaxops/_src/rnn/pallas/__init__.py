@@ -5,13 +5,31 @@ Pallas is slow to import and changes often, so nothing imports it until a kernel
 
 from typing import Any
 
-from jaxops._src.rnn.layer import LayerArgs, LayerSpec
+from jaxops._src.backend.backends import KernelBackend
+from jaxops._src.backend.target import Target, flag
+from jaxops._src.rnn.spec import LayerArgs, LayerSpec
 
 # The widest layer whose weights fit a TPU's VMEM, and whose state fits a GPU's registers.
 MAX_HIDDEN_SIZE = 512
 
 
-def lacks(spec: LayerSpec, args: LayerArgs) -> str | None:
+class _Pallas(KernelBackend):
+    name = "pallas"
+
+    def absent(self, target: Target) -> str | None:
+        interpreted = target.platform == "cpu" and flag("JAXOPS_PALLAS_INTERPRET")
+        if target.platform in ("cuda", "tpu") or interpreted:
+            return None
+        return (
+            f"it runs on NVIDIA GPUs and TPUs, and this is compiled for {target.platform} "
+            "(JAXOPS_PALLAS_INTERPRET=1 interprets it on a CPU)"
+        )
+
+
+PALLAS = _Pallas()
+
+
+def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
     """The first option of the call that the kernels do not have."""
     config = spec.config
     if config.cell not in ("lstm", "gru"):
@@ -27,7 +45,7 @@ def lacks(spec: LayerSpec, args: LayerArgs) -> str | None:
     return None
 
 
-def slower(spec: LayerSpec, args: LayerArgs) -> str | None:
+def slower(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
     """A shape may become the default only once it has been measured to be faster."""
     return "not yet timed on real hardware"
 

@@ -17,9 +17,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from jaxops._src.rnn.config import GATES
-from jaxops._src.rnn.layer import LayerSpec
 from jaxops._src.rnn.pallas.plan import Plan, round_up
 from jaxops._src.rnn.pallas.resident import Resident
+from jaxops._src.rnn.spec import LayerSpec
 
 _MMA = 16  # the rows and the depth of a tensor core's product
 _H100_SHARED_BYTES = 227 * 2**10

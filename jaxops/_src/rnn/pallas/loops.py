@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from jaxops._src.backend.op import Arrays, Target
-from jaxops._src.rnn import cells, scan
-from jaxops._src.rnn.layer import LayerSpec, Saved
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
+from jaxops._src.rnn import cells
 from jaxops._src.rnn.pallas import kernels
 from jaxops._src.rnn.pallas.plan import Plan, round_up
-from jaxops._src.rnn.scan import Recurrence
+from jaxops._src.rnn.spec import LayerSpec, Saved
+from jaxops._src.rnn.xla import scan
+from jaxops._src.rnn.xla.scan import Recurrence
 
 
 def forward(

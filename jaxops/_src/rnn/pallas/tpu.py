@@ -8,9 +8,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 
-from jaxops._src.rnn.layer import LayerSpec
 from jaxops._src.rnn.pallas.plan import Plan, round_up
 from jaxops._src.rnn.pallas.resident import Resident
+from jaxops._src.rnn.spec import LayerSpec
 
 _SUBLANES, _LANES = 8, 128  # the shape of a vector register
 # Rows x units x steps in a block. A step moves at most 11 float32 values per unit and blocks are

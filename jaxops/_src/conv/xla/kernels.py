@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._src import checks
-from jaxops._src.backend.op import Target
-from jaxops._src.conv import formulations, passes, reference, transposing
+from jaxops._src.backend.target import Target
+from jaxops._src.conv import passes, reference, transposing
 from jaxops._src.conv.layout import Layout
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
+from jaxops._src.conv.xla import formulations
 
 _EXACT_IN_FLOAT32 = 2**24 // 128**2  # products of int8 that float32 can add without rounding
 
 
-def kernels(target: Target) -> passes.Kernels:
+def for_target(target: Target) -> passes.Kernels:
     """The steps for this target."""
     return _CPU if target.platform == "cpu" else _ACCELERATOR
 

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._src.backend.op import Arrays, Implementation, Op, Target, no_objection
-from jaxops._src.rnn import hoisted, native, pallas, reference, scan
-from jaxops._src.rnn.layer import LayerArgs, LayerSpec, Saved
+from jaxops._src.backend.backends import XLA, Backend
+from jaxops._src.backend.op import Arrays, Implementation, Op, no_objection
+from jaxops._src.backend.target import Target
+from jaxops._src.cpu.library import NATIVE
+from jaxops._src.rnn import native, pallas, reference
+from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
+from jaxops._src.rnn.xla import hoisted, scan
 
 
 class BackwardArgs(NamedTuple):
@@ -22,7 +26,7 @@ class BackwardArgs(NamedTuple):
 
 
 class _Passes(NamedTuple):
-    name: str
+    backend: Backend
     forward: Callable[..., Any]
     backward_data: Callable[..., Any]
     backward_weights: Callable[..., Any]
@@ -30,27 +34,27 @@ class _Passes(NamedTuple):
     slower: Callable[..., str | None] = no_objection
 
 
-def _around(name: str, loops: Any, *limits: Callable[..., str | None]) -> _Passes:
+def _around(backend: Backend, loops: Any, *limits: Callable[..., str | None]) -> _Passes:
     forward = functools.partial(hoisted.forward, loops)
     backward_data = functools.partial(hoisted.backward_data, loops)
-    return _Passes(name, forward, backward_data, hoisted.backward_weights, *limits)
+    return _Passes(backend, forward, backward_data, hoisted.backward_weights, *limits)
 
 
 _PASSES = (
     _Passes(
-        "native",
+        NATIVE,
         native.forward,
         native.backward_data,
         native.backward_weights,
         native.lacks,
         native.slower,
     ),
-    _around("pallas", pallas, pallas.lacks, pallas.slower),
-    _around("xla", scan),
+    _around(pallas.PALLAS, pallas, pallas.lacks, pallas.slower),
+    _around(XLA, scan),
 )
 
 
-def _whole(passes: _Passes) -> Implementation:
+def _whole(passes: _Passes) -> Implementation[LayerSpec, LayerArgs]:
     def backward(
         spec: LayerSpec, target: Target, args: LayerArgs, wanted: Any, saved: Any, cotangents: Any
     ) -> LayerArgs:
@@ -64,15 +68,15 @@ def _whole(passes: _Passes) -> Implementation:
         dweights = passes.backward_weights(spec, target, args, saved, deltas)
         return LayerArgs(dx, dweights, dh, dc[0] if dc else None, None, None)
 
-    return Implementation(passes.name, passes.forward, backward, passes.lacks, passes.slower)
+    return Implementation(passes.backend, passes.forward, backward, passes.lacks, passes.slower)
 
 
-def _half(passes: _Passes, compute: Callable[..., Any]) -> Implementation:
+def _half(passes: _Passes, compute: Callable[..., Any]) -> Implementation[LayerSpec, BackwardArgs]:
     return Implementation(
-        passes.name,
+        passes.backend,
         functools.partial(compute, passes),
-        lacks=lambda spec, args: passes.lacks(spec, args.layer),
-        slower=lambda spec, args: passes.slower(spec, args.layer),
+        lacks=lambda spec, target, args: passes.lacks(spec, target, args.layer),
+        slower=lambda spec, target, args: passes.slower(spec, target, args.layer),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxops._src import checks
-from jaxops._src.rnn.convert import arrays, cells
+from jaxops._src.interop import arrays, cells
 
 _Group = list[tuple[str, arrays.Array]]  # the arrays of one call to get_weights(), with names
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxops._src import checks
+from jaxops._src.interop import arrays
 from jaxops._src.rnn.config import GATES, RnnConfig
-from jaxops._src.rnn.convert import arrays
 from jaxops._src.rnn.params import Params
 
 _GATE_ORDER = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}

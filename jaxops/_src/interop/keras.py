@@ -4,8 +4,8 @@ import warnings
 from typing import Any
 
 from jaxops._src import checks
+from jaxops._src.interop import arrays, cells, keras_weights
 from jaxops._src.rnn.config import RnnConfig
-from jaxops._src.rnn.convert import arrays, cells, keras_weights
 from jaxops._src.rnn.params import Params
 
 _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")

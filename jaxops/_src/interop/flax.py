@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxops._src import checks
+from jaxops._src.interop import cells, flax_cells
 from jaxops._src.rnn.config import RnnConfig
-from jaxops._src.rnn.convert import cells, flax_cells
 from jaxops._src.rnn.params import Params
 
 _SIDES = {"forward": "forward_rnn", "reverse": "backward_rnn"}

@@ -15,6 +15,8 @@ import numpy as np
 
 from jaxops import _src
 from jaxops._src import checks
+from jaxops._src.backend.backends import KernelBackend
+from jaxops._src.backend.target import Target
 
 _FILE = "libjaxops_cpu.so"
 _ISAS = ("baseline", "avx2", "avx512")
@@ -58,6 +60,26 @@ def load() -> Library:
     isa = _ISAS[handle.jaxops_select_isa(_ISAS.index(cap))]
     jax.ffi.register_ffi_target("jaxops", jax.ffi.pycapsule(handle.jaxops_handler), platform="cpu")
     return Library(isa=isa)
+
+
+class _Native(KernelBackend):
+    name = "native"
+
+    def absent(self, target: Target) -> str | None:
+        if target.platform != "cpu":
+            return f"it runs on CPU only, and this is compiled for {target.platform}"
+        return load().absent
+
+
+NATIVE = _Native()
+
+
+def needs_float32(arrays: object) -> str | None:
+    """For `Implementation.lacks`: objects to any floating array of a pytree that is not float32."""
+    for array in jax.tree.leaves(arrays):
+        if array.dtype != "float32" and jnp.issubdtype(array.dtype, jnp.floating):
+            return f"{array.dtype} (it is float32 only)"
+    return None
 
 
 def call(

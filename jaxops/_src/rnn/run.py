@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec
 from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
 from jaxops._src.backend.op import Arrays
-from jaxops._src.rnn import ops
+from jaxops._src.rnn import op
 from jaxops._src.rnn.arguments import Inputs, RnnState, describe
-from jaxops._src.rnn.layer import LayerArgs, LayerSpec
 from jaxops._src.rnn.params import Params, Weights
+from jaxops._src.rnn.spec import LayerArgs, LayerSpec
 
 
 class Record(NamedTuple):
@@ -27,18 +27,18 @@ class Record(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def run(
+def network(
     spec: LayerSpec, implementation: str | None, saving: bool, inputs: Inputs
 ) -> tuple[jax.Array, RnnState, tuple[Record, ...]]:
     """Runs every layer. With `saving`, also returns a record of each."""
     rows = sharding.axes_of(inputs.x)[spec.batch_axis]
     sequence, state = result_specs(spec, rows)
     record = record_specs(spec, inputs.params, rows) if saving else ()
-    network = functools.partial(_network, spec, implementation, saving)
-    return sharding.on_automatic_axes(network, (inputs,), (sequence, state, record))
+    layers = functools.partial(_layers, spec, implementation, saving)
+    return sharding.on_automatic_axes(layers, (inputs,), (sequence, state, record))
 
 
-def _network(spec: LayerSpec, implementation: str | None, saving: bool, inputs: Inputs) -> Any:
+def _layers(spec: LayerSpec, implementation: str | None, saving: bool, inputs: Inputs) -> Any:
     config, count = spec.config, len(spec.config.directions)
     dtype = checks.common_dtype(*(each.dtype for each in jax.tree.leaves(inputs[:2])))
     x = inputs.x.astype(dtype)
@@ -61,10 +61,10 @@ def _network(spec: LayerSpec, implementation: str | None, saving: bool, inputs: 
         weights = layer_weights(spec, inputs.params, layer)
         args = LayerArgs(drop(spec, kept, x), weights, h, c, lengths, resets)
         if saving:
-            (x, *final), saved = dispatch.apply_saving(ops.LAYER, spec, args, implementation)
+            (x, *final), saved = dispatch.apply_saving(op.LAYER, spec, args, implementation)
             records.append(Record(args, kept, saved))
         else:
-            x, *final = dispatch.apply(ops.LAYER, spec, args, implementation)
+            x, *final = dispatch.apply(op.LAYER, spec, args, implementation)
         finals.append(final)
     return x, joined_state(finals, dtype, inputs.state), tuple(records)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._src.rnn.convert import arrays, cells
+from jaxops._src.interop import arrays, cells
 
 CLASSES = ("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell")
 

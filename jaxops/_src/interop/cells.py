@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxops._src.interop import arrays
 from jaxops._src.rnn.config import GATES, RnnConfig
-from jaxops._src.rnn.convert import arrays
 from jaxops._src.rnn.params import Params, weight_shapes
 
 _BIAS_MODES = {

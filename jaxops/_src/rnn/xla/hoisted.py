@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._src.backend.op import Arrays, Target
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES
-from jaxops._src.rnn.layer import LayerArgs, LayerSpec, Saved
 from jaxops._src.rnn.params import Weights
-from jaxops._src.rnn.scan import Recurrence
+from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
+from jaxops._src.rnn.xla.scan import Recurrence
 
 
 def forward(

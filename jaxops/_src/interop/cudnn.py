@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxops._src.interop import arrays
 from jaxops._src.rnn.config import RnnConfig, check_config
-from jaxops._src.rnn.convert import arrays
 from jaxops._src.rnn.params import Params, weight_shapes
 
 

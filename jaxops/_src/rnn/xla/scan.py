@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src.backend.op import Arrays, Target
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES
-from jaxops._src.rnn.layer import LayerSpec, Saved
+from jaxops._src.rnn.spec import LayerSpec, Saved
 
 
 class Recurrence(NamedTuple):

@@ -1,0 +1,43 @@
+"""Back ends: each knows its name, where it runs, and why not."""
+
+import abc
+
+from jaxops._src.backend.target import Target
+
+
+class Backend:
+    """A way to run ops, which users name with `implementation=`. Plain JAX runs everywhere."""
+
+    name = "xla"
+
+    def unavailable(self, target: Target) -> str | None:
+        """Why nothing can run on this back end for the target, or None."""
+        return None
+
+    def only_by_name(self, target: Target) -> str | None:
+        """Why `implementation=None` should pass over it although it would run, or None."""
+        return None
+
+    def retired(self, target: Target) -> str | None:
+        """Why its name now means the same as None for the target, or None."""
+        return None
+
+
+class KernelBackend(Backend, abc.ABC):
+    """A back end whose kernels are opaque to XLA, which can neither split nor export them."""
+
+    @abc.abstractmethod
+    def absent(self, target: Target) -> str | None:
+        """Why the kernels cannot run on one device of the target, or None."""
+
+    def unavailable(self, target: Target) -> str | None:
+        if target.exporting:
+            return "jax.export cannot carry its kernel"
+        if reason := self.absent(target):
+            return reason
+        if target.devices > 1:
+            return "a sharded jit would gather its operands (it runs inside jax.shard_map)"
+        return None
+
+
+XLA = Backend()

@@ -1,0 +1,74 @@
+"""What a call is being compiled for, as far as JAX's lowering tells."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from jax.interpreters import mlir
+from jax.typing import DTypeLike
+from jaxlib.xla_client import Device
+
+from jaxops._src import checks
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """What a kernel's plan needs to know of an NVIDIA GPU, or of a slice of one."""
+
+    capability: int  # 90 for compute capability 9.0
+    processors: int
+    shared_memory: int  # the most bytes that one block may ask for
+
+
+H100 = Gpu(capability=90, processors=132, shared_memory=227 * 2**10)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a call is being lowered for. The default asks for portable code."""
+
+    platform: str = "any"  # "cpu", "cuda", "rocm", "tpu", or "any" for several at once
+    devices: int = 1  # how many the compiler may partition this call over
+    exporting: bool = False
+    gpu: Gpu | None = None  # the one that CUDA kernels are planned for, if it is known
+
+    def operand_dtype(self, dtype: DTypeLike) -> np.dtype:
+        """For matrix products. XLA on a CPU widens half precision at each use, if it can at all."""
+        return checks.accumulator_dtype(dtype) if self.platform == "cpu" else np.dtype(dtype)
+
+
+def target_of(ctx: mlir.LoweringRuleContext) -> Target:
+    """Reads the target from a lowering context."""
+    module = ctx.module_context
+    platforms = ctx.platforms or module.platforms
+    axes = module.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):  # inside shard_map
+        sizes = axes.mesh.shape.items()
+        devices = math.prod(size for name, size in sizes if name not in axes.manual_axes)
+    else:
+        devices = axes.num_devices
+    platform = platforms[0] if len(platforms) == 1 else "any"
+    gpu = gpu_of(platform, module.backend.local_devices() if module.backend else [])
+    return Target(platform, devices, module.lowering_parameters.for_export, gpu)
+
+
+def gpu_of(platform: str, devices: Sequence[Device]) -> Gpu | None:
+    """Describes these devices, unless they differ: lowering does not say which will run a call."""
+    if platform != "cuda" or not all(hasattr(each, "compute_capability") for each in devices):
+        return None
+    kinds = {
+        Gpu(
+            int(each.compute_capability.replace(".", "")),
+            each.core_count,
+            each.shared_memory_per_block_optin,
+        )
+        for each in devices
+    }
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def flag(name: str) -> bool:
+    """Whether an environment variable is switched on."""
+    return os.environ.get(name, "0").lower() not in ("", "0", "false")

@@ -1,0 +1,1 @@
+"""Other frameworks' weights and optimizer state. None of the frameworks is imported."""

@@ -1,1 +1,0 @@
-"""Recurrent weights from and to other frameworks, none of which is imported."""
