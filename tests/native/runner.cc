@@ -37,8 +37,9 @@ int main(int argc, char** argv) {
   while (true) {
     jaxops::Call call;
     const auto name = read_list<char>();
-    call.ints = read_list<int64_t>();
-    call.floats = read_list<float>();
+    const auto names = read_list<char>();
+    const auto values = read_list<double>();
+    call.set_constants({names.data(), names.size()}, values.data(), values.size());
     std::vector<std::vector<float>> memory;
     for (int64_t integer : read_list<int64_t>()) {
       auto& data = memory.emplace_back(read_list<float>());

@@ -23,14 +23,14 @@ class Runners:
             process.communicate()
         assert [process.returncode for process in self.processes] == [0] * len(self.processes)
 
-    def __call__(self, kernel, results, arguments, ints=(), floats=(), vmap_method="sequential"):
+    def __call__(self, kernel, results, arguments, constants, vmap_method="sequential"):
         shapes = [(0,) if shape is None else shape for shape in results]
 
         def on_host(*arrays):
             with self.lock:
                 self.calls += 1
                 first, *others = (
-                    _exchange(process, kernel, ints, floats, arrays, shapes)
+                    _exchange(process, kernel, constants, arrays, shapes)
                     for process in self.processes
                 )
             for other in others:
@@ -48,7 +48,7 @@ class Runners:
         return [None if shape is None else out for shape, out in zip(results, outputs, strict=True)]
 
 
-def _exchange(process, kernel, ints, floats, arrays, shapes):
+def _exchange(process, kernel, constants, arrays, shapes):
     def read(dtype):
         header = process.stdout.read(8)
         assert header, "the runner died; its report is on standard error"
@@ -58,8 +58,8 @@ def _exchange(process, kernel, ints, floats, arrays, shapes):
     arrays = [np.asarray(each) for each in arrays]
     for part in (
         np.frombuffer(kernel.encode(), np.uint8),
-        np.array(ints, np.int64),
-        np.array(floats, np.float32),
+        np.frombuffer(" ".join(constants).encode(), np.uint8),
+        np.array([*constants.values()], np.float64),
         np.array([each.dtype == np.int32 for each in arrays], np.int64),
         *arrays,
         np.array([math.prod(shape) for shape in shapes], np.int64),

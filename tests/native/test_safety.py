@@ -83,21 +83,31 @@ def test_memory_is_flat(name):
     assert resident_after(10_000) - before < 2**20
 
 
+NO_ACTIVATION = {"activation": 0, "activation_a": 0, "activation_b": 0}
+
+
 @pytest.mark.parametrize(
-    ("kernel", "arguments", "ints", "message"),
+    ("kernel", "arguments", "constants", "message"),
     [
-        ("no_such_kernel", [], [], "no such kernel"),
-        ("conv_epilogue_gradient", [np.zeros(5, np.float32), None], [2, 3, 0], "wrong size"),
-        ("conv_epilogue_gradient", [np.zeros(6, np.int32), None], [2, 3, 0], "wrong type"),
-        ("conv_epilogue_gradient", [np.zeros(6, np.float16), None], [2, 3, 0], "only float32"),
-        ("conv_epilogue_gradient", [], [2, 3, 0], "too few"),
-        ("conv_epilogue_gradient", [np.zeros(6, np.float32)], [2**40, 2**40, 0], "out of range"),
-        ("rnn_forward", [None, None], [0, -1, 1, 1, 1, 1, 0, 0], "out of range"),
+        ("no_such_kernel", [], {}, "no such kernel"),
+        ("conv_epilogue_gradient", [np.zeros(5, np.float32), None], {}, "wrong size"),
+        ("conv_epilogue_gradient", [np.zeros(6, np.int32), None], {}, "wrong type"),
+        ("conv_epilogue_gradient", [np.zeros(6, np.float16), None], {}, "only float32"),
+        ("conv_epilogue_gradient", [], {}, "too few"),
+        (
+            "conv_epilogue_gradient",
+            [np.zeros(6, np.float32)],
+            {"pixels": 2**40, "channels": 2**40},
+            "out of range",
+        ),
+        ("rnn_forward", [None, None], {"cell": 0, "steps": -1}, "steps is out of range"),
+        ("rnn_forward", [None, None], {"cell": 0}, "steps is missing"),
     ],
 )
-def test_handlers_check_their_buffers(kernel, arguments, ints, message):
+def test_handlers_check_their_buffers(kernel, arguments, constants, message):
+    constants = {"pixels": 2, "channels": 3, **NO_ACTIVATION, **constants}
     with pytest.raises(Exception, match=message):
-        jax.block_until_ready(library.call(kernel, [None, (3,)], arguments, ints, [0, 0]))
+        jax.block_until_ready(library.call(kernel, [None, (3,)], arguments, constants))
 
 
 @pytest.mark.parametrize("batch", [0, 2])
@@ -105,8 +115,12 @@ def test_handlers_check_their_buffers(kernel, arguments, ints, message):
 def test_convolution_kernels_take_empty_images(batch, groups):
     """`conv` answers these itself, so only a direct call reaches the kernels."""
     size = 0 if batch else 3
-    sizes = [batch, groups, 4, 4, 0, *[1, 1, 1, 1, 1, 0] * 2, size, size, 3, 1, 1, 1]
+    unit = {"size": 1, "out": 1, "window": 1, "stride": 1, "dilation": 1, "low": 0}
+    sizes = {f"{name}{at}": value for at in range(3) for name, value in unit.items()}
+    sizes |= {"batch": batch, "groups": groups, "inputs": 4, "outputs": 4, "exact": 0}
+    sizes |= {"size2": size, "out2": size, "window2": 3, "low2": 1}
+    constants = {**sizes, **NO_ACTIVATION, "transposed": 0, "scale": 1, "side_scale": 1}
     x, kernel = jnp.ones((batch, size, 4)), jnp.ones((3, 4 // groups, 4))
-    (y,) = library.call("conv", [x.shape], [x, kernel, None, None], [*sizes, 0, 0], [1, 1, 0, 0])
+    (y,) = library.call("conv", [x.shape], [x, kernel, None, None], constants)
     (dkernel,) = library.call("conv_kernel_gradient", [kernel.shape], [x, y], sizes)
     assert not dkernel.any()

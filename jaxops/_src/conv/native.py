@@ -49,9 +49,14 @@ def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
         return passes.epilogue(spec, total, args)
     sizes = geometry.each("size" if spec.transposed else "out")
     shape = (x.shape[0], *sizes, channels[0 if spec.transposed else 1])
-    kind, parameters = _activation(spec.activation)
-    ints = [*_sizes(spec, x.shape[0], *channels), spec.transposed, kind]
-    return library.call("conv", [shape], args, ints, [spec.scale, spec.side_scale, *parameters])[0]
+    constants = {
+        **_sizes(spec, x.shape[0], *channels),
+        **_activation(spec.activation),
+        "transposed": spec.transposed,
+        "scale": spec.scale,
+        "side_scale": spec.side_scale,
+    }
+    return library.call("conv", [shape], args, constants)[0]
 
 
 def _kernel_gradient(spec: ConvSpec, image: jax.Array, features: jax.Array) -> jax.Array:
@@ -61,8 +66,8 @@ def _kernel_gradient(spec: ConvSpec, image: jax.Array, features: jax.Array) -> j
             _with_groups(spec, outputs), jnp.repeat(image, copies, -1), features
         )
     shape = (*spec.geometry.each("window"), inputs // spec.geometry.groups, outputs)
-    ints = _sizes(spec, image.shape[0], inputs, outputs)
-    return library.call("conv_kernel_gradient", [shape], [image, features], ints)[0]
+    sizes = _sizes(spec, image.shape[0], inputs, outputs)
+    return library.call("conv_kernel_gradient", [shape], [image, features], sizes)[0]
 
 
 def _small_multiplier(geometry: Geometry, inputs: int, outputs: int) -> int:
@@ -79,31 +84,38 @@ def _with_groups(spec: ConvSpec, groups: int) -> ConvSpec:
 
 
 def _swap_axes(array: jax.Array) -> jax.Array:
-    return library.call("conv_swap_axes", [array.mT.shape], [array], array.shape)[0]
+    sizes = dict(zip(("batch", "rows", "columns"), array.shape, strict=True))
+    return library.call("conv_swap_axes", [array.mT.shape], [array], sizes)[0]
 
 
 def _epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     if not spec.activation.output_tells_slope(dy.dtype):
         dy, kept = spec.activation.backward(kept, dy), None
-    kind, parameters = _activation(Activation() if kept is None else spec.activation)
+    activation = _activation(Activation() if kept is None else spec.activation)
     results = [None if kept is None else dy.shape, dy.shape[-1:]]
-    ints = [math.prod(dy.shape[:-1]), dy.shape[-1], kind]
-    dz, dbias = library.call("conv_epilogue_gradient", results, [dy, kept], ints, parameters)
+    constants = {"pixels": math.prod(dy.shape[:-1]), "channels": dy.shape[-1], **activation}
+    dz, dbias = library.call("conv_epilogue_gradient", results, [dy, kept], constants)
     return dy if dz is None else dz, dbias
 
 
-def _activation(activation: Activation) -> tuple[int, tuple[float, float]]:
-    if activation.bounds:
-        return 1, activation.bounds
-    return _KINDS[activation.mode], (activation.parameter, 0.0)
+def _activation(activation: Activation) -> dict[str, float]:
+    a, b = activation.bounds or (activation.parameter, 0.0)
+    kind = 1 if activation.bounds else _KINDS[activation.mode]
+    return {"activation": kind, "activation_a": a, "activation_b": b}
 
 
-def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> list[int]:
+def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> dict[str, int]:
     """`Convolution` in cpu/conv/convolution.h, which always has three dimensions."""
     dims = (Dim(1, 1), Dim(1, 1), *spec.geometry.dims)[-3:]
-    fields = (n for d in dims for n in (d.size, d.out, d.window, d.stride, d.dilation, d.low))
-    exact = spec.precision == lax.Precision.HIGHEST
-    return [batch, spec.geometry.groups, inputs, outputs, exact, *fields]
+    fields = ("size", "out", "window", "stride", "dilation", "low")
+    return {
+        "batch": batch,
+        "groups": spec.geometry.groups,
+        "inputs": inputs,
+        "outputs": outputs,
+        "exact": spec.precision == lax.Precision.HIGHEST,
+        **{f"{name}{at}": getattr(dim, name) for at, dim in enumerate(dims) for name in fields},
+    }
 
 
 KERNELS = passes.Kernels(_fused, _kernel_gradient, _epilogue_gradient, swap_axes=_swap_axes)

@@ -6,7 +6,7 @@ import functools
 import os
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from jaxops._src.backend.target import Target
 
 _FILE = "libjaxops_cpu.so"
 _ISAS = ("baseline", "avx2", "avx512")
-_INTERFACE = 1  # kInterface in cpu/xla/exports.cc
+_INTERFACE = 2  # kInterface in cpu/xla/exports.cc
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +86,7 @@ def call(
     kernel: str,
     results: Sequence[tuple[int, ...] | None],
     arguments: Sequence[jax.Array | None],
-    ints: Sequence[int] = (),
-    floats: Sequence[float] = (),
+    constants: Mapping[str, float],
     vmap_method: str = "sequential",
 ) -> list[Any]:
     """Runs a kernel with float32 results of the given shapes. None marks an absent buffer."""
@@ -98,8 +97,8 @@ def call(
     )(
         *(jnp.zeros(0, jnp.float32) if each is None else each for each in arguments),
         kernel=kernel,
-        ints=np.array([*ints, 0], np.int64),  # XLA cannot decode an empty array attribute
-        floats=np.array([*floats, 0], np.float32),
+        names=" ".join(constants),
+        values=np.array([*constants.values()], np.float64),  # exact for every integer in range
     )
     return [None if shape is None else out for shape, out in zip(results, outputs, strict=True)]
 

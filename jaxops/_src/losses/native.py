@@ -24,8 +24,13 @@ def softmax_pass(
         "cross_entropy",
         [*sums, logits.shape if differentiate else None],
         [logits, *labels, targets.weight, targets.label_weight, targets.class_weights],
-        [logits.shape[spec.axis], math.prod(logits.shape[spec.axis + 1 :])],
-        [spec.label_smoothing, spec.z_loss, spec.soft_cap or 0],
+        {
+            "classes": logits.shape[spec.axis],
+            "inner": math.prod(logits.shape[spec.axis + 1 :]),
+            "label_smoothing": spec.label_smoothing,
+            "z_loss": spec.z_loss,
+            "soft_cap": spec.soft_cap or 0,
+        },
         vmap_method="broadcast_all",
     )
     return Moments(*found), gradient

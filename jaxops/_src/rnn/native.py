@@ -97,7 +97,16 @@ def _call(
     kernel: str, spec: LayerSpec, args: LayerArgs, results: Any, arguments: Any
 ) -> list[jax.Array]:
     config = spec.config
-    sizes = (*spec.steps_and_rows(args.x), args.x.shape[2], config.hidden_size, len(args.weights))
+    steps, rows = spec.steps_and_rows(args.x)
     resets = None if args.resets is None else args.resets.astype(jnp.int32)
-    ints = (_CELLS.index(config.cell), *sizes, config.reverse, spec.time_major)
-    return library.call(kernel, results, [args.lengths, resets, *arguments], ints)
+    constants = {
+        "cell": _CELLS.index(config.cell),
+        "steps": steps,
+        "rows": rows,
+        "inputs": args.x.shape[2],
+        "hidden": config.hidden_size,
+        "directions": len(args.weights),
+        "reverse": config.reverse,
+        "time_major": spec.time_major,
+    }
+    return library.call(kernel, results, [args.lengths, resets, *arguments], constants)

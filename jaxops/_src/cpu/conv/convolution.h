@@ -19,16 +19,19 @@ struct Convolution {
   int64_t pitch = inputs;  // from one pixel of the image to the next
 
   explicit Convolution(Call& call)
-      : batch(call.next_int()),
-        groups(call.next_int(1)),
-        inputs(call.next_int(1)),
-        outputs(call.next_int(1)),
-        exact(call.next_int(0, 1)) {
+      : batch(call.integer("batch")),
+        groups(call.integer("groups", 1)),
+        inputs(call.integer("inputs", 1)),
+        outputs(call.integer("outputs", 1)),
+        exact(call.flag("exact")) {
     constexpr int64_t kMost = INT32_MAX;  // so that a product of two cannot overflow
     require(inputs % groups == 0 && outputs % groups == 0, "the groups do not divide the channels");
     for (Dim& dim : dims) {
-      dim = {call.next_int(0, kMost), call.next_int(0, kMost), call.next_int(1, kMost),
-             call.next_int(1, kMost), call.next_int(1, kMost), call.next_int(-kMost, kMost)};
+      const auto field = [&](const char* name, int64_t least) {
+        return call.integer(name + std::to_string(&dim - &dims[0]), least, kMost);
+      };
+      dim = {field("size", 0),   field("out", 0),      field("window", 1),
+             field("stride", 1), field("dilation", 1), field("low", -kMost)};
     }
   }
 

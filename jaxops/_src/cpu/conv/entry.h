@@ -8,15 +8,15 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-inline Activation next_activation(Call& call) {
-  return {Activation::Kind(call.next_int(0, Activation::kTanh)), call.next_float(),
-          call.next_float()};
+inline Activation activation_of(Call& call) {
+  return {Activation::Kind(call.integer("activation", 0, Activation::kTanh)),
+          call.real("activation_a"), call.real("activation_b")};
 }
 
 inline void conv(Call& call) {
   const Convolution conv(call);
-  const bool transposed = call.next_int(0, 1);
-  const float scale = call.next_float(), side_scale = call.next_float();
+  const bool transposed = call.flag("transposed");
+  const float scale = call.real("scale"), side_scale = call.real("side_scale");
   const int64_t image = product({conv.image_pixels(), conv.inputs}),
                 features = product({conv.feature_pixels(), conv.outputs});
   const int64_t written = transposed ? image : features;
@@ -25,7 +25,7 @@ inline void conv(Call& call) {
       call.argument({transposed ? features : image}),
       call.argument({conv.taps(), conv.group_inputs(), conv.outputs}),
       {call.result({written}), call.argument({transposed ? conv.inputs : conv.outputs}, kOptional),
-       call.argument({written}, kOptional), scale, side_scale, next_activation(call)}};
+       call.argument({written}, kOptional), scale, side_scale, activation_of(call)}};
   if (written == 0) return;
   if (winograd::suits(conv) && winograd::convolve(call.pool, conv, operands)) return;
   if (!transposed && MergedTaps::suits(conv)) {
@@ -73,7 +73,8 @@ inline void conv_kernel_gradient(Call& call) {
 // slower.
 inline void conv_swap_axes(Call& call) {
   constexpr int64_t kSide = 128;
-  const int64_t batch = call.next_int(), rows = call.next_int(), columns = call.next_int();
+  const int64_t batch = call.integer("batch"), rows = call.integer("rows"),
+                columns = call.integer("columns");
   const float* from = call.argument({batch, rows, columns});
   float* to = call.result({batch, columns, rows});
   const int64_t down = ceil_div(rows, kSide), across = ceil_div(columns, kSide);
@@ -92,8 +93,8 @@ inline void conv_swap_axes(Call& call) {
 // The gradient of the activation's input, if there is an activation, and its sum: the bias's.
 inline void conv_epilogue_gradient(Call& call) {
   constexpr int64_t kRows = 8;  // summed in a register, while all lie in L1
-  const int64_t pixels = call.next_int(), channels = call.next_int(1);
-  const Activation activation = next_activation(call);
+  const int64_t pixels = call.integer("pixels"), channels = call.integer("channels", 1);
+  const Activation activation = activation_of(call);
   const float* dy = call.argument({pixels, channels});
   const float* y = call.argument({pixels, channels}, kOptional);
   float* dz = call.result({pixels, channels}, y ? kRequired : kOptional);

@@ -1,6 +1,7 @@
 // One call of a kernel, with nothing of XLA in it, and the checks on its buffers.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
@@ -34,20 +35,31 @@ inline int64_t product(std::initializer_list<int64_t> sizes) {
 
 enum Presence { kRequired, kOptional };
 
-// A kernel takes the attributes, arguments and results in the order that Python lists them.
+// A kernel takes its constants by name, and its buffers in the order that Python lists them.
 class Call {
  public:
   std::vector<Buffer> arguments, results;
-  std::vector<int64_t> ints;
-  std::vector<float> floats;
   Pool pool;
 
-  int64_t next_int(int64_t least = 0, int64_t most = int64_t{1} << 40) {
-    const int64_t value = next(ints, used_ints_);
-    require(least <= value && value <= most, "an attribute is out of range");
-    return value;
+  // `names` has one word for each value, between spaces, and must outlive the call.
+  void set_constants(std::string_view names, const double* values, size_t count) {
+    constants_.reserve(count);
+    while (!names.empty()) {
+      require(constants_.size() < count, "a constant has no value");
+      const size_t end = std::min(names.find(' '), names.size());
+      constants_.emplace_back(names.substr(0, end), values[constants_.size()]);
+      names.remove_prefix(std::min(end + 1, names.size()));
+    }
   }
-  float next_float() { return next(floats, used_floats_); }
+  int64_t integer(std::string_view name, int64_t least = 0, int64_t most = int64_t{1} << 40) const {
+    const double value = constant(name);
+    if (!(least <= value && value <= most)) {
+      throw std::invalid_argument(std::string(name) + " is out of range");
+    }
+    return int64_t(value);
+  }
+  bool flag(std::string_view name) const { return integer(name, 0, 1); }
+  float real(std::string_view name) const { return constant(name); }
 
   template <class T = float>
   const T* argument(std::initializer_list<int64_t> shape, Presence presence = kRequired) {
@@ -62,9 +74,16 @@ class Call {
   }
 
  private:
+  double constant(std::string_view name) const {
+    for (const auto& [key, value] : constants_) {
+      if (key == name) return value;
+    }
+    throw std::invalid_argument(std::string(name) + " is missing");
+  }
+
   template <class T>
   static T next(const std::vector<T>& list, size_t& used) {
-    require(used < list.size(), "too few buffers or attributes");
+    require(used < list.size(), "too few buffers");
     return list[used++];
   }
 
@@ -76,7 +95,8 @@ class Call {
     return static_cast<T*>(buffer.data);
   }
 
-  size_t used_ints_ = 0, used_floats_ = 0, used_arguments_ = 0, used_results_ = 0;
+  std::vector<std::pair<std::string_view, double>> constants_;
+  size_t used_arguments_ = 0, used_results_ = 0;
 };
 
 // Picks the best instruction set up to `cap` (0 baseline, 1 AVX2, 2 AVX-512), and returns it.

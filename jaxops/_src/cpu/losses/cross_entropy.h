@@ -11,9 +11,9 @@ namespace jaxops::JAXOPS_ISA {
 class CrossEntropy {
  public:
   explicit CrossEntropy(Call& call) : pool_(call.pool) {
-    const int64_t V = call.next_int(1, INT32_MAX - kLanes);
-    inner_ = call.next_int();
-    options_ = {V, call.next_float(), call.next_float(), call.next_float()};
+    const int64_t V = call.integer("classes", 1, INT32_MAX - kLanes);
+    inner_ = call.integer("inner");
+    options_ = {V, call.real("label_smoothing"), call.real("z_loss"), call.real("soft_cap")};
     outer_ = inner_ ? call.next_argument_size() / product({V, inner_}) : 0;
     logits_ = call.argument({outer_, V, inner_});
     labels_ = call.argument<int32_t>({outer_, inner_}, kOptional);
@@ -63,23 +63,22 @@ class CrossEntropy {
   template <bool Plain>
   void by_rows(int workers) const {
     const int64_t tasks = std::min<int64_t>(outer_, 16 * workers);
-    parallel_for(
-        pool_, workers, tasks, [&](int64_t task, int) __attribute__((flatten)) {
-          const Range rows = Range::part(outer_, tasks, task);
-          const LossOptions options = options_;
-          for (int64_t row = rows.begin; row < rows.end; ++row) {
-            const int64_t at = row * options.classes;
-            const Softmax<true> softmax{options,
-                                        logits_ + at,
-                                        shifted(probabilities_, at),
-                                        class_weights(row),
-                                        shifted(gradient_, at),
-                                        Ints{} + (labels_ ? labels_[row] : 0),
-                                        splat(weight_[row]),
-                                        splat(label_weight_[row])};
-            record(softmax.run<Plain>(), row, 1);
-          }
-        });
+    parallel_for(pool_, workers, tasks, [&](int64_t task, int) __attribute__((flatten)) {
+      const Range rows = Range::part(outer_, tasks, task);
+      const LossOptions options = options_;
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const int64_t at = row * options.classes;
+        const Softmax<true> softmax{options,
+                                    logits_ + at,
+                                    shifted(probabilities_, at),
+                                    class_weights(row),
+                                    shifted(gradient_, at),
+                                    Ints{} + (labels_ ? labels_[row] : 0),
+                                    splat(weight_[row]),
+                                    splat(label_weight_[row])};
+        record(softmax.run<Plain>(), row, 1);
+      }
+    });
   }
 
   // Up to a vector of positions from `at` on, whose classes are staged a vector each.

@@ -18,14 +18,14 @@ struct Layer {
   const int32_t *lengths, *resets;
 
   explicit Layer(Call& call)
-      : cell(Cell(call.next_int(0, 3))),
-        steps(call.next_int()),
-        rows(call.next_int()),
-        inputs(call.next_int(1)),
-        hidden(call.next_int(1)),
-        directions(call.next_int(1, 2)),
-        reverse(call.next_int(0, 1)),
-        time_major(call.next_int(0, 1)),
+      : cell(Cell(call.integer("cell", 0, 3))),
+        steps(call.integer("steps")),
+        rows(call.integer("rows")),
+        inputs(call.integer("inputs", 1)),
+        hidden(call.integer("hidden", 1)),
+        directions(call.integer("directions", 1, 2)),
+        reverse(call.flag("reverse")),
+        time_major(call.flag("time_major")),
         lengths(call.argument<int32_t>({rows}, kOptional)),
         resets(call.argument<int32_t>({steps, rows}, kOptional)) {}
 

@@ -7,7 +7,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Raise it, here and in cpu/library.py, when a kernel's arguments change.
-constexpr int kInterface = 1;
+constexpr int kInterface = 2;
 
 jaxops::Buffer describe(const ffi::AnyBuffer& buffer) {
   const bool integer = buffer.element_type() == ffi::DataType::S32;
@@ -16,8 +16,8 @@ jaxops::Buffer describe(const ffi::AnyBuffer& buffer) {
   return {buffer.untyped_data(), static_cast<int64_t>(buffer.element_count()), integer};
 }
 
-ffi::Error handle(ffi::ThreadPool pool, std::string_view kernel, ffi::Span<const int64_t> ints,
-                  ffi::Span<const float> floats, ffi::RemainingArgs arguments,
+ffi::Error handle(ffi::ThreadPool pool, std::string_view kernel, std::string_view names,
+                  ffi::Span<const double> values, ffi::RemainingArgs arguments,
                   ffi::RemainingRets results) try {
   jaxops::Call call;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -30,8 +30,7 @@ ffi::Error handle(ffi::ThreadPool pool, std::string_view kernel, ffi::Span<const
     if (!buffer.has_value()) return buffer.error();
     call.results.push_back(describe(**buffer));
   }
-  call.ints.assign(ints.begin(), ints.end());
-  call.floats.assign(floats.begin(), floats.end());
+  call.set_constants(names, values.begin(), values.size());
   call.pool.threads = static_cast<int>(pool.num_threads());
   call.pool.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
   const std::string error = jaxops::run(kernel, call);
@@ -48,8 +47,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxops_handler, handle,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Attr<std::string_view>("kernel")
-                                  .Attr<ffi::Span<const int64_t>>("ints")
-                                  .Attr<ffi::Span<const float>>("floats")
+                                  .Attr<std::string_view>("names")
+                                  .Attr<ffi::Span<const double>>("values")
                                   .RemainingArgs()
                                   .RemainingRets());
 
