@@ -73,7 +73,7 @@ gpu: ## tests and benchmark on a GPU, with the JAX and PyTorch that are already 
 	XLA_PYTHON_CLIENT_PREALLOCATE=false JAXOPS_TEST_ON_GPU=1 JAXOPS_TEST_EXAMPLES=3 \
 		$(PYTHON) -m pytest -q -n 8 -k "(xla or pallas)" \
 		tests/conv/test_values.py tests/losses/test_softmax.py tests/rnn/test_values.py
-	$(PYTHON) -m benchmarks --rounds 2 --only PyTorch pallas optax lax
+	$(PYTHON) -m benchmarks --rounds 2 --only PyTorch xla optax lax
 
 .venv/ready: pyproject.toml $(CPP)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

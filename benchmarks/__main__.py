@@ -11,33 +11,29 @@ from typing import Any
 # PyTorch needs some of a GPU's memory too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from benchmarks import contenders, conv, losses, report, rmsprop, rnn, shapes, timing
+from benchmarks import contenders, conv, losses, report, rmsprop, rnn, timing
 from jaxops.__main__ import describe
 
-_JOBS: dict[type, Any] = {
-    shapes.Rnn: rnn.jobs,
-    shapes.Conv: conv.jobs,
-    shapes.Loss: losses.jobs,
-    shapes.LinearLoss: losses.linear_jobs,
-    shapes.Optimizer: rmsprop.jobs,
-}
-_NAMES = ("xla", "pallas", "bfloat16 state", "PyTorch", "ORT", "Flax", "optax", "lax")
+_FAMILIES: dict[str, Any] = {}
+for _module in (rnn, losses, conv, rmsprop):
+    _FAMILIES |= _module.FAMILIES if contenders.on_cpu() else _module.GPU_FAMILIES
+_NAMES = ("xla", "bfloat16 state", "PyTorch", "ORT", "Flax", "optax", "lax")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("families", nargs="*", help=f"any of {', '.join(shapes.FAMILIES)}")
+    parser.add_argument("families", nargs="*", help=f"any of {', '.join(_FAMILIES)}")
     parser.add_argument("--shapes", default="", metavar="REGEX", help="only shapes so named")
     parser.add_argument("--only", nargs="+", choices=_NAMES, help="only these, beside jaxops")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
     parser.add_argument("--json", type=pathlib.Path, metavar="FILE", help="also write JSON here")
     options = parser.parse_args()
-    if unknown := set(options.families) - set(shapes.FAMILIES):
-        parser.error(f"no family is called {unknown.pop()!r}; use {', '.join(shapes.FAMILIES)}")
+    if unknown := set(options.families) - set(_FAMILIES):
+        parser.error(f"no family is called {unknown.pop()!r}; use {', '.join(_FAMILIES)}")
     chosen = [
         (family, name, shape)
-        for family in options.families or shapes.FAMILIES
-        for name, shape in shapes.FAMILIES[family].items()
+        for family in options.families or _FAMILIES
+        for name, shape in _FAMILIES[family].items()
         if re.search(options.shapes, name)
     ]
     if not chosen or options.rounds < 1:
@@ -47,7 +43,7 @@ def main() -> None:
     only = options.only and {"jaxops", *options.only}
     for index, (family, name, shape) in enumerate(chosen):
         print(f"[{index + 1}/{len(chosen)}] {family}: {name}", file=sys.stderr, flush=True)
-        for job in _JOBS[type(shape)](shape):
+        for job in shape.jobs():
             row = {"family": family, "shape": name, "mode": job.mode, "rivals": job.rivals}
             row |= {"flops": job.flops, "bytes": job.bytes_moved}
             rows.append(row | {"contenders": timing.measure(job, options.rounds, only)})

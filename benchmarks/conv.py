@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,7 +10,63 @@ import numpy as np
 import jaxops
 from benchmarks import contenders
 from benchmarks.contenders import Contender, Job, random
-from benchmarks.shapes import Conv
+
+
+class Conv(NamedTuple):
+    """With bias and ReLU. A transposed one reads `inputs` channels at `size`, like the others."""
+
+    batch: int
+    size: tuple[int, ...]
+    inputs: int
+    outputs: int
+    window: int
+    stride: int = 1
+    groups: int = 1
+    dilation: int = 1
+    transposed: bool = False
+    channels_first: bool = False
+    in_scan: bool = False
+
+    def jobs(self) -> list[Job]:
+        return jobs(self)
+
+
+# Standard shapes come first, then awkward ones. A GPU is timed on `GPU_FAMILIES`.
+FAMILIES = {
+    "dense-conv": {
+        "3x3 B8 56x56 64>64": Conv(8, (56, 56), 64, 64, 3),
+        "3x3 B8 14x14 256>256": Conv(8, (14, 14), 256, 256, 3),
+        "1x1 B8 56x56 256>64": Conv(8, (56, 56), 256, 64, 1),
+        "7x7/2 B8 224x224 3>64": Conv(8, (224, 224), 3, 64, 7, stride=2),
+        "3x3/2 B8 56x56 64>128": Conv(8, (56, 56), 64, 128, 3, stride=2),
+        "3x3 B1 37x53 35>51": Conv(1, (37, 53), 35, 51, 3),
+        "3x3 B1 7x7 512>512": Conv(1, (7, 7), 512, 512, 3),
+        "5x5 B3 31x31 24>40": Conv(3, (31, 31), 24, 40, 5),
+    },
+    "grouped-conv": {
+        "depthwise 3x3 B8 56x56 144": Conv(8, (56, 56), 144, 144, 3, groups=144),
+        "depthwise 7x7 B8 28x28 192": Conv(8, (28, 28), 192, 192, 7, groups=192),
+        "32 groups 3x3 B8 28x28 256": Conv(8, (28, 28), 256, 256, 3, groups=32),
+        "depthwise 5x5/2 B1 57x43 72": Conv(1, (57, 43), 72, 72, 5, stride=2, groups=72),
+        "3 groups 3x3 B2 19x19 72>120": Conv(2, (19, 19), 72, 120, 3, groups=3),
+    },
+    "other-conv": {
+        "1-D dilated B4 4096 64>64": Conv(4, (4096,), 64, 64, 3, dilation=16),
+        "1-D transposed 16/8 B4 512 128>64": Conv(4, (512,), 128, 64, 16, 8, transposed=True),
+        "1-D transposed 1024/256 B1 64 512>1": Conv(1, (64,), 512, 1, 1024, 256, transposed=True),
+        "1-D 1024/256 B1 17152 1>512": Conv(1, (17152,), 1, 512, 1024, 256),
+        "3-D 3x3x3 B2 16x28x28 32>32": Conv(2, (16, 28, 28), 32, 32, 3),
+        "first 3x3 B8 28x28 128>128": Conv(8, (28, 28), 128, 128, 3, channels_first=True),
+        "first depthwise 3x3 B8 56x56 144": Conv(
+            8, (56, 56), 144, 144, 3, groups=144, channels_first=True
+        ),
+        "first 1-D B1 1024 1000>1000": Conv(1, (1024,), 1000, 1000, 3, channels_first=True),
+        "first 1-D B1 1024 1000>1000 in scan": Conv(
+            1, (1024,), 1000, 1000, 3, channels_first=True, in_scan=True
+        ),
+    },
+}
+GPU_FAMILIES = FAMILIES
 
 
 def jobs(shape: Conv) -> list[Job]:

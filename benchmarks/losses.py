@@ -1,7 +1,7 @@
 """The mean cross-entropy with its gradients: jaxops, optax and PyTorch."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +9,42 @@ import numpy as np
 import jaxops
 from benchmarks import contenders
 from benchmarks.contenders import Job, random
-from benchmarks.shapes import LinearLoss, Loss
+
+
+class Loss(NamedTuple):
+    shape: tuple[int, ...]  # the classes are axis 1
+
+    def jobs(self) -> list[Job]:
+        return jobs(self)
+
+
+class LinearLoss(NamedTuple):
+    tokens: int
+    width: int
+    classes: int
+
+    def jobs(self) -> list[Job]:
+        return linear_jobs(self)
+
+
+# Standard shapes come first, then awkward ones. A GPU is timed on `GPU_FAMILIES`.
+FAMILIES = {
+    "loss": {
+        "2048 x 32000": Loss((2048, 32000)),
+        "256 x 8192": Loss((256, 8192)),
+        "65536 x 128": Loss((65536, 128)),
+        "pixels 8 x 21 x 256 x 256": Loss((8, 21, 256, 256)),
+        "7 x 50257": Loss((7, 50257)),
+        "4099 x 10": Loss((4099, 10)),
+        "pixels 1 x 150 x 97 x 131": Loss((1, 150, 97, 131)),
+    },
+    "linear-loss": {
+        "N2048 D256 V32000": LinearLoss(2048, 256, 32000),
+        "N4096 D256 V32000": LinearLoss(4096, 256, 32000),
+        "N1001 D384 V10007": LinearLoss(1001, 384, 10007),
+    },
+}
+GPU_FAMILIES = FAMILIES
 
 
 def _optax_loss(logits: Any, labels: Any) -> Any:

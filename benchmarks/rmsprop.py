@@ -2,7 +2,7 @@
 
 import functools
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,19 @@ import optax
 import jaxops
 from benchmarks import contenders
 from benchmarks.contenders import Contender, Job, random
-from benchmarks.shapes import Optimizer
 
 _RATE, _DECAY, _MOMENTUM, _EPS = 0.01, 0.99, 0.9, 1e-5
+
+
+class Optimizer(NamedTuple):
+    arrays: int
+    side: int
+
+    def jobs(self) -> list[Job]:
+        return jobs(self)
+
+
+FAMILIES = GPU_FAMILIES = {"rmsprop": {"40 x 512 x 512": Optimizer(40, 512)}}
 
 
 def jobs(shape: Optimizer) -> list[Job]:

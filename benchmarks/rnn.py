@@ -2,7 +2,7 @@
 
 import functools
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,7 +10,40 @@ import numpy as np
 import jaxops
 from benchmarks import contenders
 from benchmarks.contenders import Contender, Job, random
-from benchmarks.shapes import Rnn
+
+
+class Rnn(NamedTuple):
+    cell: str
+    steps: int
+    batch: int
+    inputs: int
+    hidden: int
+    bidirectional: bool = False
+    ragged: bool = False  # lengths spread evenly up to `steps`: half the batch is padding
+
+    def jobs(self) -> list[Job]:
+        return jobs(self)
+
+
+# Standard shapes come first, then awkward ones. A GPU is timed on `GPU_FAMILIES`.
+FAMILIES = {
+    "rnn": {
+        "lstm T100 B1 I64 H128": Rnn("lstm", 100, 1, 64, 128),
+        "lstm T128 B32 I128 H128": Rnn("lstm", 128, 32, 128, 128),
+        "lstm T100 B64 I256 H512": Rnn("lstm", 100, 64, 256, 512),
+        "lstm T1000 B8 I16 H32": Rnn("lstm", 1000, 8, 16, 32),
+        "gru T128 B32 I128 H256": Rnn("gru", 128, 32, 128, 256),
+        "lstm T77 B3 I41 H100 both ways": Rnn("lstm", 77, 3, 41, 100, bidirectional=True),
+        "lstm T128 B32 I128 H128 half empty": Rnn("lstm", 128, 32, 128, 128, ragged=True),
+        "lstm T50 B1 I300 H650": Rnn("lstm", 50, 1, 300, 650),
+        "gru T200 B1 I13 H20": Rnn("gru", 200, 1, 13, 20),
+        "tanh T64 B17 I50 H200": Rnn("tanh", 64, 17, 50, 200),
+    },
+    "rnn-length": {
+        f"lstm T{steps} B4 I32 H64": Rnn("lstm", steps, 4, 32, 64) for steps in (100, 1000, 10000)
+    },
+}
+GPU_FAMILIES = FAMILIES
 
 
 def jobs(shape: Rnn) -> list[Job]:
@@ -34,8 +67,6 @@ def jobs(shape: Rnn) -> list[Job]:
             "Flax": functools.partial(_flax, *data),
             "PyTorch": functools.partial(_torch, *data),
         }
-        if not contenders.on_cpu() and shape.cell != "tanh" and shape.hidden <= 512:
-            builders["pallas"] = functools.partial(_jaxops, "pallas", *data)
         if train:
             return Job("train", builders, ("PyTorch",), 3 * flops)
         builders["ORT"] = functools.partial(_onnx_runtime, *data[:-1])

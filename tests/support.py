@@ -1,6 +1,8 @@
 """What the suites share: implementations, random data and comparisons."""
 
+import dataclasses
 import os
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,20 @@ import numpy as np
 import pytest
 
 from jaxops._src.cpu import library
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`run(weights, x, extra, implementation)`. `x`, `extra` and the result lead with the batch."""
+
+    run: Callable
+    weights: object
+    x: np.ndarray
+    extra: np.ndarray  # integers
+    implementations: tuple = ("xla", "native")  # each goes through every transformation
+
+    def as_dtype(self, dtype):
+        return dataclasses.replace(self, weights=cast(self.weights, dtype), x=cast(self.x, dtype))
 
 
 def implementations(*names):
@@ -75,6 +91,7 @@ def assert_gradients(oracle, args, cotangents, gradients, tolerance, rng):
     for index, gradient in enumerate(jax.tree.leaves(cast(gradients, np.float64))):
         direction = rng.standard_normal(gradient.shape)
         expected = (value(index, 1e-6 * direction) - value(index, -1e-6 * direction)) / 2e-6
+        assert np.isfinite(gradient).all(), f"gradient of leaf {index} is not finite"
         scale = np.sqrt(np.sum(gradient**2))
         assert np.sum(gradient * direction) == pytest.approx(
             expected, abs=4 * tolerance * scale + 1e-6
