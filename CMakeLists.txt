@@ -49,8 +49,8 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
-add_library(jaxops_cpu MODULE ${cpu}/xla/exports.cc ${sources})
+add_library(jaxops_cpu MODULE ${cpu}/xla/exports.cc ${cpu}/../cuda/launcher.cc ${sources})
 set_target_properties(jaxops_cpu PROPERTIES SUFFIX .so)
 target_include_directories(jaxops_cpu SYSTEM PRIVATE ${jaxlib}/include)
-target_link_libraries(jaxops_cpu PRIVATE ${isas} Threads::Threads)
+target_link_libraries(jaxops_cpu PRIVATE ${isas} Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS jaxops_cpu LIBRARY DESTINATION jaxops/_src)

@@ -43,6 +43,13 @@ def implementation(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def _emulate_cuda(request, monkeypatch):
+    """On a GPU the variable has no effect."""
+    if request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("JAXOPS_CUDA_EMULATE", "1")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _kernels_in_other_processes():
     """JAXOPS_TEST_RUNNERS lists commands, between commas, that run the kernels instead."""

@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxops._src.backend.target import H100, Gpu
 from jaxops._src.cpu import library
+from jaxops._src.cuda import nvrtc
+
+CHIPS = {
+    "A100": Gpu(80, 108, 163 * 2**10),
+    "RTX 4090": Gpu(89, 128, 99 * 2**10),
+    "H100": H100,
+    "B200": Gpu(100, 148, 227 * 2**10),
+    "RTX 5090": Gpu(120, 170, 99 * 2**10),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +37,23 @@ class Case:
 
 
 def implementations(*names):
-    """Test parameters for these implementations. "native" skips if it was not built."""
-    return [pytest.param(name, marks=native_marks() if name == "native" else ()) for name in names]
+    """Test parameters for these implementations. One that cannot run on this machine skips."""
+    marks = {"native": native_marks(), "cuda": cuda_marks()}
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
+
+
+def cuda_marks():
+    """conftest.py switches the emulator on for a test with these marks."""
+    absent, optional = library.load().absent, not os.environ.get("JAXOPS_REQUIRE_NATIVE")
+    return [pytest.mark.cuda, pytest.mark.skipif(bool(absent) and optional, reason=absent or "")]
+
+
+def assert_no_spills(kernel, capability):
+    """NVRTC compiles the kernel with everything in registers."""
+    if nvrtc.absent() and not os.environ.get("JAXOPS_REQUIRE_NATIVE"):
+        pytest.skip(nvrtc.absent())
+    binary = nvrtc.build(kernel.source, capability)
+    assert binary.registers and not binary.stack_bytes, (binary[1:], kernel.constants)
 
 
 def native_marks():

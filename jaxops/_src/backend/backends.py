@@ -1,8 +1,12 @@
 """Back ends: each knows its name, where it runs, and why not."""
 
 import abc
+import os
 
+from jaxops._src import checks
 from jaxops._src.backend.target import Target
+
+_KERNEL_BACKENDS = ("cuda", "native", "pallas")
 
 
 class Backend:
@@ -38,6 +42,17 @@ class KernelBackend(Backend, abc.ABC):
         if target.devices > 1:
             return "a sharded jit would gather its operands (it runs inside jax.shard_map)"
         return None
+
+    def only_by_name(self, target: Target) -> str | None:
+        return "JAXOPS_DISABLE names it" if self.disabled else None
+
+    @property
+    def disabled(self) -> bool:
+        """Whether `JAXOPS_DISABLE` lists it."""
+        names = os.environ.get("JAXOPS_DISABLE", "").lower().replace(",", " ").split()
+        for name in names:
+            checks.check_choice("each name in JAXOPS_DISABLE", name, _KERNEL_BACKENDS)
+        return self.name in names
 
 
 XLA = Backend()

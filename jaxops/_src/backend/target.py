@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jax.interpreters import mlir
 from jax.typing import DTypeLike
-from jaxlib.xla_client import Device
+from jaxlib.xla_client import Client
 
 from jaxops._src import checks
 
@@ -50,12 +50,23 @@ def target_of(ctx: mlir.LoweringRuleContext) -> Target:
     else:
         devices = axes.num_devices
     platform = platforms[0] if len(platforms) == 1 else "any"
-    gpu = gpu_of(platform, module.backend.local_devices() if module.backend else [])
+    gpu = gpu_of(platform, module.backend)
     return Target(platform, devices, module.lowering_parameters.for_export, gpu)
 
 
-def gpu_of(platform: str, devices: Sequence[Device]) -> Gpu | None:
-    """Describes these devices, unless they differ: lowering does not say which will run a call."""
+def local_target() -> Target:
+    """The target of a call on JAX's default device."""
+    client = jax.local_devices()[0].client
+    platform = "cuda" if "cuda" in client.platform_version.lower() else client.platform
+    return Target(platform, gpu=gpu_of(platform, client))
+
+
+def gpu_of(platform: str, client: Client | None) -> Gpu | None:
+    """Describes a client's GPUs, unless they differ: lowering does not say which runs a call."""
+    if platform == "cpu":
+        return H100 if flag("JAXOPS_CUDA_EMULATE") else None
+    # A client that only describes its devices has no local ones.
+    devices = (client.local_devices() or client.devices()) if client else []
     if platform != "cuda" or not all(hasattr(each, "compute_capability") for each in devices):
         return None
     kinds = {

@@ -29,6 +29,7 @@ class Library:
 
     isa: str | None = None
     absent: str | None = None
+    handle: ctypes.CDLL | None = None
 
 
 @functools.cache
@@ -59,7 +60,14 @@ def load() -> Library:
         )
     isa = _ISAS[handle.jaxops_select_isa(_ISAS.index(cap))]
     jax.ffi.register_ffi_target("jaxops", jax.ffi.pycapsule(handle.jaxops_handler), platform="cpu")
-    return Library(isa=isa)
+    return Library(isa=isa, handle=handle)
+
+
+def handle() -> ctypes.CDLL:
+    """The library's C functions. Only for callers that know it is not absent."""
+    loaded = load().handle
+    assert loaded
+    return loaded
 
 
 class _Native(KernelBackend):

@@ -1,0 +1,51 @@
+"""Where the CUDA kernels run, and why not."""
+
+from jaxops._src.backend.backends import KernelBackend
+from jaxops._src.backend.target import Target
+from jaxops._src.cpu import library
+from jaxops._src.cuda import emulation, nvrtc
+
+_OLDEST_CAPABILITY = 80  # the first with tensor cores for bfloat16 and TF32
+
+
+class _Cuda(KernelBackend):
+    name = "cuda"
+
+    def absent(self, target: Target) -> str | None:
+        if target.platform == "cpu" and target.gpu:
+            return library.load().absent or emulation.absent()
+        if target.platform != "cuda":
+            return (
+                f"it runs on NVIDIA GPUs, and this is compiled for {target.platform} "
+                "(JAXOPS_CUDA_EMULATE=1 emulates it on a CPU)"
+            )
+        if target.gpu is None:
+            return "it must know its GPU, and this process sees none, or several kinds"
+        if target.gpu.capability < _OLDEST_CAPABILITY:
+            return f"it needs compute capability 8.0, and the GPU has {target.gpu.capability / 10}"
+        return library.load().absent or nvrtc.absent() or _mismatch(target.gpu.capability)
+
+    def only_by_name(self, target: Target) -> str | None:
+        return "it would be emulated" if target.platform == "cpu" else super().only_by_name(target)
+
+
+CUDA = _Cuda()
+
+
+def _mismatch(capability: int) -> str | None:
+    """Why this NVRTC cannot serve this GPU and driver."""
+    major, minor = nvrtc.version()
+    if capability not in nvrtc.capabilities():
+        return (
+            f"NVRTC {major}.{minor} does not know compute capability {capability / 10}; upgrade "
+            'the package nvidia-cuda-nvrtc-cu12, or install jaxops with its extra "cuda13"'
+        )
+    # A driver loads the cubins of any NVRTC up to its own major version. A GPU that is only
+    # described has no driver, which reads as version 0.
+    driver = library.handle().jaxops_cuda_driver_version() // 1000
+    if 0 < driver < major:
+        return (
+            f"NVRTC {major}.{minor} is newer than the driver, which supports CUDA {driver}; "
+            f'upgrade the driver, or install jaxops with its extra "cuda{driver}" alone'
+        )
+    return None

@@ -1,0 +1,47 @@
+"""Compiled kernels on disk. A cache that is damaged or read-only costs a compilation, no more."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pathlib
+import tempfile
+from collections.abc import Callable, Sequence
+
+SOURCES = pathlib.Path(__file__).parent
+_DIGEST_BYTES = 32
+
+
+def cached(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
+    """Returns `build()`, from the disk if it was built before with this key and these sources."""
+    name = hashlib.sha256(repr([_sources_digest(), *key]).encode()).hexdigest()
+    path = folder() / name
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == _digest(name, stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+    built = build()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Renaming is atomic, so another process sees the whole file or none.
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            staged = pathlib.Path(staging, name)
+            staged.write_bytes(_digest(name, built) + built)
+            staged.replace(path)
+    return built
+
+
+def folder() -> pathlib.Path:
+    """`JAXOPS_CACHE_DIR`, or else `jaxops` in the user's cache folder."""
+    user = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return pathlib.Path(os.environ.get("JAXOPS_CACHE_DIR") or pathlib.Path(user, "jaxops"))
+
+
+def _digest(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+@functools.cache
+def _sources_digest() -> str:
+    files = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cu", ".cc"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -1,0 +1,177 @@
+"""Elementwise JAX functions as C++, a line for each equation of their jaxprs.
+
+A cell or an activation is written once, in Python. Kernels get it, and its derivative, from here.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+
+# Half precision is held as float, and rounded after each equation as XLA's definition asks.
+_TYPES = {
+    "float32": "float",
+    "bfloat16": "float",
+    "float16": "float",
+    "int32": "int",
+    "bool": "bool",
+}
+_ROUNDING = {"bfloat16": "rounded_to<kBfloat16>", "float16": "rounded_to<kFloat16>"}
+_LIBRARY = (
+    "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc expm1 floor log log1p rsqrt "
+    "sin sinh sqrt tan"
+)
+_OPERATORS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_FOR_ANY_TYPE = {
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in (_OPERATORS | _COMPARISONS).items()},
+    **dict.fromkeys(("convert_element_type", "copy", "name", "stop_gradient"), "{0}"),
+    "clamp": "minimum(maximum({0}, {1}), {2})",
+    "max": "maximum({0}, {1})",
+    "min": "minimum({0}, {1})",
+    "neg": "-{0}",
+    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
+    "square": "{0} * {0}",
+}
+_FOR_FLOATS = {
+    **{name: f"{name}f({{0}})" for name in _LIBRARY.split()},
+    "abs": "fabsf({0})",
+    "atan2": "atan2f({0}, {1})",
+    "div": "{0} / {1}",
+    "exp": "exponential({0})",
+    "exp2": "fast_exp2({0})",
+    "is_finite": "fabsf({0}) < infinity()",
+    "log2": "log2f({0})",
+    "logistic": "sigmoid({0})",
+    "one_minus_square": "(1 + {0}) * (1 - {0})",
+    "pow": "powf({0}, {1})",
+    "rem": "fmodf({0}, {1})",
+    "tanh": "hyperbolic_tangent({0})",
+}
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+
+Scalars = Sequence[jax.Array]
+
+
+class UntranslatableError(ValueError):
+    """Its message names the primitive or dtype that has no translation."""
+
+
+def scalar_function(name: str, fun: Callable[..., jax.Array], count: int = 1) -> str:
+    """`float name(float, ...)`, from a function of `count` float32 scalars."""
+    inputs = [f"x{at}" for at in range(count)]
+    lines, (result,), _ = _translate(fun, [_SCALAR] * count, inputs)
+    parameters = ", ".join(f"float {each}" for each in inputs)
+    return _function(f"float {name}({parameters})", [*lines, f"return {result};"])
+
+
+def array_function(name: str, fun: Callable[..., Sequence[Scalars]], *counts: int) -> str:
+    """`void name(const float*, ..., float*, ...)`, with a pointer to each argument and result.
+
+    `fun` takes a tuple of float32 scalars for each of `counts`, and returns some such tuples.
+    """
+    inputs = [f"x{group}[{at}]" for group, count in enumerate(counts) for at in range(count)]
+    lines, results, groups = _translate(fun, [(_SCALAR,) * count for count in counts], inputs)
+    outputs = [f"y{group}[{at}]" for group, each in enumerate(groups) for at in range(len(each))]
+    parameters = [f"const float* x{at}" for at in range(len(counts))]
+    parameters += [f"float* y{at}" for at in range(len(groups))]
+    stores = [f"{output} = {result};" for output, result in zip(outputs, results, strict=True)]
+    return _function(f"void {name}({', '.join(parameters)})", lines + stores)
+
+
+def literal(value: object) -> str:
+    """A bool, an integer or a float, in C++."""
+    number = np.asarray(value).item()
+    if isinstance(number, int):
+        return str(number).lower()
+    with np.errstate(over="ignore"):
+        number = float(np.float32(number))
+    if math.isfinite(number):
+        return f"{number!r}f"
+    return "not_a_number()" if math.isnan(number) else f"{'-' * (number < 0)}infinity()"
+
+
+def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """The function that an equation calls, if it is a nested `jit` or the like."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    inner: Jaxpr | ClosedJaxpr = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    return inner if isinstance(inner, ClosedJaxpr) else ClosedJaxpr(inner, ())
+
+
+_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
+
+
+def _function(signature: str, lines: list[str]) -> str:
+    return "\n  ".join([f"DEVICE {signature} {{", *lines]) + "\n}\n"
+
+
+def _translate(
+    fun: Callable[..., object], arguments: Sequence[object], inputs: list[str]
+) -> tuple[list[str], list[str], Sequence[Scalars]]:
+    """The lines of C++, the name of each result, and the results' structure."""
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
+        jaxpr, structure = jax.make_jaxpr(fun, return_shape=True)(*arguments)
+    lines: list[str] = []
+
+    def declare(dtype: np.dtype, expression: str) -> str:
+        if dtype.name not in _TYPES:
+            raise UntranslatableError(f"the dtype {dtype}")
+        if dtype.name in _ROUNDING:
+            expression = f"{_ROUNDING[dtype.name]}({expression})"
+        lines.append(f"const {_TYPES[dtype.name]} v{len(lines)} = {expression};")
+        return f"v{len(lines) - 1}"
+
+    def inline(closed: ClosedJaxpr, operands: list[str]) -> Iterator[str]:
+        jaxpr = closed.jaxpr
+        names = dict(zip(jaxpr.invars, operands, strict=True))
+        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            names[variable] = declare(_dtype(variable), literal(value))
+
+        def read(atom: Var | Literal) -> str:
+            if isinstance(atom, Literal):
+                return declare(_dtype(atom), literal(np.asarray(atom.val, _dtype(atom))))
+            return names[atom]
+
+        for equation in jaxpr.eqns:
+            given = [read(each) for each in equation.invars]
+            if called := called_jaxpr(equation):
+                names.update(zip(equation.outvars, inline(called, given), strict=True))
+            else:
+                expression = _expression(equation, given)
+                names[equation.outvars[0]] = declare(_dtype(equation.outvars[0]), expression)
+        return map(read, jaxpr.outvars)
+
+    results = list(inline(jaxpr, [declare(_SCALAR.dtype, each) for each in inputs]))
+    return lines, results, structure
+
+
+def _dtype(atom: Var | Literal) -> np.dtype:
+    return np.dtype(atom.aval.dtype)  # type: ignore[attr-defined]
+
+
+def _expression(equation: JaxprEqn, operands: list[str]) -> str:
+    name, parameters = equation.primitive.name, equation.params
+    dtype = _dtype(equation.invars[0]) if operands else None
+    floating = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
+    if name in _FOR_ANY_TYPE:
+        return _FOR_ANY_TYPE[name].format(*operands)
+    if name in _FOR_FLOATS and floating:
+        return _FOR_FLOATS[name].format(*operands)
+    if name == "select_n":
+        which, *cases, last = operands
+        return "".join(f"{which} == {at} ? {case} : " for at, case in enumerate(cases)) + last
+    if name == "not":
+        return f"{'!' if dtype == np.dtype(bool) else '~'}{operands[0]}"
+    if name == "integer_pow":
+        power = " * ".join(operands * abs(parameters["y"])) or "1"
+        return power if parameters["y"] >= 0 else f"1 / ({power})"
+    if name == "round":
+        to_even = parameters["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN
+        return f"{'rintf' if to_even else 'roundf'}({operands[0]})"
+    raise UntranslatableError(
+        f"the primitive {name!r}" + (f" on {dtype}" if name in _FOR_FLOATS else "")
+    )
