@@ -1,7 +1,9 @@
 """XLA's GPU compiler obeys a file that `pin_conv_algorithms` rewrote."""
 
 import dataclasses
+import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -15,73 +17,89 @@ from tests.accelerators import h100
 pytestmark = pytest.mark.h100
 
 X, KERNEL, BIAS = (4, 20, 20, 16), (3, 3, 16, 32), (32,)
-
-# What XLA would write after tuning `layer` on an H100. An entry matches on its device, hlo and
-# version, so a newer jax may need them updated: TF_CPP_MIN_LOG_LEVEL=0
-# TF_CPP_VMODULE=autotuner_cache=10 prints the key that XLA looked for.
-DEVICE = (
-    "CUDA: 9.0, Cores: 132, GPU clock: 1.98 GHz, Memory bandwidth: 3352 GB/s, L2 cache: 50 MB, "
-    "DNN version: 9.10.0"
-)
-HLO = (
-    "(f32[4,20,20,32]{3,2,1,0}, u8[0]{0}) custom-call(f32[4,20,20,16]{3,2,1,0}, "
-    "f32[32,3,3,16]{3,2,1,0}, f32[32]{0}), window={size=3x3 pad=1_1x1_1}, "
-    'dim_labels=b01f_o01i->b01f, custom_call_target="__cudnn$convBiasActivationForward", '
-    'backend_config={"cudnn_conv_backend_config":{"activation_mode":"kRelu","conv_result_scale":1,'
-    '"leakyrelu_alpha":0,"side_input_scale":0},"device_type":"DEVICE_TYPE_INVALID",'
-    '"force_earliest_schedule":false,"operation_queue_id":"0","reification_cost":[]}'
-)
-TUNED = f"""version: 3
-results {{
-  device: "{DEVICE}"
-  hlo: '{HLO}'
-  result {{
-    algorithm {{
-      algo_id: 1
-      math_type: TENSOR_OP_MATH
-      tuning_knobs {{ key: 9 value: 9 }}
-      workspace_size {{ value: 16 }}
-    }}
-  }}
-  version: 45
-}}
-"""
-
-
-def layer(x, kernel, bias):
-    return jaxops.conv(x, kernel, bias, activation="relu")
+HAS_NEW_CACHE = jax.__version_info__ >= (0, 12)
+# The flags that docs/conv-config.md gives.
+FORMAT = "--xla_gpu_use_new_autotune_cache_format=false" if HAS_NEW_CACHE else ""
+ALGORITHMS = {
+    None: {"algorithm": 34, "tuning_knobs": {2: 4, 13: 0}, "workspace_size": 4096},
+    "highest": {
+        "algorithm": 0,
+        "tensor_ops_enabled": False,
+        "tuning_knobs": {},
+        "workspace_size": 0,
+    },
+}
+KEY = re.compile(r"<key model='([^']*)', hlo='([^']*custom-call[^']*)'(?:, version=(\d+))?")
 
 
 def compiled_text(function, *shapes, **options):
-    sharding = jax.sharding.SingleDeviceSharding(h100.devices()[0])
+    sharding = jax.NamedSharding(jax.sharding.Mesh(h100.devices(), "x"), jax.P())
     arguments = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding) for shape in shapes]
     return jax.jit(function).lower(*arguments).compile(options).as_text()
 
 
-@pytest.mark.parametrize(
-    "algorithm",
-    [
-        {"algorithm": 34, "tuning_knobs": {2: 4, 13: 0}, "workspace_size": 4096},
-        {"algorithm": 0, "tensor_ops_enabled": False, "tuning_knobs": {}, "workspace_size": 0},
-    ],
-    ids=["tensor ops", "all zero"],
-)
-def test_the_pinned_algorithm_reaches_the_compiled_call(algorithm, tmp_path):
-    path = tmp_path / "pinned.textproto"
-    path.write_text(
-        jaxops.pin_conv_algorithms(
-            TUNED, lambda call: dataclasses.replace(call.config, **algorithm)
-        )
-    )
-    # XLA keeps the results that it has loaded until the process ends.
-    text = subprocess.check_output(
-        [sys.executable, "-m", "tests.accelerators.test_pinned_algorithm", path],
+def compiled_layer(**options):
+    return compiled_text(lambda *arrays: jaxops.conv(*arrays, **options), X, KERNEL, BIAS)
+
+
+def print_layers():
+    """Compiles a layer at each precision, and again from the call that it became."""
+    for precision in ALGORITHMS:
+        text = compiled_layer(activation="relu", precision=precision)
+        (call,) = jaxops.conv_calls(text)
+        print(text, compiled_layer(config=call.conv_config, precision=call.precision))
+
+
+def in_a_new_process(flags, **environment):
+    """XLA reads its flags, and the file that they name, once in a process."""
+    return subprocess.run(
+        [sys.executable, "-m", "tests.accelerators.test_pinned_algorithm"],
         cwd=pathlib.Path(__file__).parents[2],
+        env=os.environ | environment | {"XLA_FLAGS": f"{FORMAT} {flags}".strip()},
+        capture_output=True,
         text=True,
+        check=True,
     )
-    (call,) = jaxops.conv_calls(text)
-    assert call.config == jaxops.CudnnConvBackendConfig(activation_mode="relu", **algorithm)
-    assert f"u8[{algorithm['workspace_size']}]{{0}}) custom-call(" in text
+
+
+def test_the_pinned_algorithm_reaches_the_call_and_one_rebuilt_from_its_config(tmp_path):
+    # Only a real GPU tunes, so the file is made of the keys that XLA says it looked for.
+    log = in_a_new_process("", TF_CPP_MIN_LOG_LEVEL="0", TF_CPP_VMODULE="autotuner_cache=10").stderr
+    keys = sorted(set(KEY.findall(log)))
+    assert len(keys) == len(ALGORITHMS)
+    tuned = "version: 3\n" + "".join(
+        f"results {{ device: '{device}' hlo: '{hlo}' version: {version} "
+        "result { algorithm { algo_id: 1 tuning_knobs { key: 9 value: 9 } } } }\n"
+        for device, hlo, version in keys
+    )
+
+    def choose(call):
+        return dataclasses.replace(call.conv_config, **ALGORITHMS[call.precision])
+
+    pinned = tmp_path / "pinned.textproto"
+    pinned.write_text(jaxops.pin_conv_algorithms(tuned, choose))
+    text = in_a_new_process(f"--xla_gpu_load_autotune_results_from={pinned}").stdout
+    expected = [
+        jaxops.CudnnConvBackendConfig(activation_mode="relu", **algorithm)
+        for algorithm in ALGORITHMS.values()
+    ]
+    assert [call.config for call in jaxops.conv_calls(text)] == [expected[i] for i in (0, 0, 1, 1)]
+    assert text.count("u8[4096]{0}) custom-call(") == 2
+
+
+@pytest.mark.skipif(not HAS_NEW_CACHE, reason="this XLA compiles no convolution as a fusion")
+def test_conv_calls_reads_cudnn_fusions():
+    def loss(*arrays):
+        return jnp.sum(jaxops.conv(*arrays, activation="relu", implementation="xla") ** 2)
+
+    step = jax.grad(loss, (0, 1))
+    text = compiled_text(step, X, KERNEL, BIAS, xla_gpu_experimental_enable_conv_fusion=True)
+    calls = {call.convolution_kind: call for call in jaxops.conv_calls(text)}
+    assert calls.keys() == {"fprop", "dgrad", "wgrad"}
+    assert {call.target for call in calls.values()} == {"__cudnn$fusion"}
+    assert calls["fprop"].operand_shapes == (("f32", X), ("f32", (32, 3, 3, 16)))
+    assert calls["fprop"].fused_ops == ("add", "maximum")
+    assert calls["dgrad"].result_shape == ("f32", X)
 
 
 def test_conv_calls_reads_a_compiled_training_step():
@@ -107,4 +125,4 @@ def test_conv_calls_reads_a_compiled_training_step():
 
 
 if __name__ == "__main__":
-    print(compiled_text(layer, X, KERNEL, BIAS, xla_gpu_load_autotune_results_from=sys.argv[1]))
+    print_layers()

@@ -86,3 +86,61 @@ def mutate(rng, sample, alphabet):
         middle = rng.choice([sample[:0], sample[start:end] * 2, alphabet[letter : letter + 1]])
         sample = sample[:start] + middle + sample[end:]
     return sample
+
+
+TRIED = (
+    "Trying algorithm eng28{k2=3,k3=0} for conv (f32[1,6,4]{2,1,0}, u8[0]{0}) custom-call("
+    "f32[1,8,2]{2,1,0}, f32[4,3,2]{2,1,0}), window={size=3}, dim_labels=b0f_o0i->b0f, "
+    'custom_call_target="__cudnn$convForward", backend_config={"cudnn_conv_backend_config":'
+    '{"conv_result_scale":1}} is taking a while...'
+)
+_DENIED = r'hlo: "f32[1,6,4] custom-call(x, w), custom_call_target=\"__cudnn$convForward\""'
+DENYLIST = f"""entries {{
+  {_DENIED}
+  backend_config {{
+    wait_on_operation_queues: []
+    cudnn_conv_backend_config: {{
+      activation_mode: kRelu
+      conv_result_scale: 1,
+      side_input_scale: 0.5
+    }},
+  }}
+  algos {{ id: 14 }}
+}}
+entries {{ {_DENIED} algos {{ id: 3 }} }}
+entries {{
+  backend_config {{ cudnn_conv_backend_config {{ conv_result_scale: 3 }} }}
+  {_DENIED}
+}}
+entries {{ {_DENIED} cc {{ major: 9 }} backend_config {{ cudnn_conv_backend_config {{ }} }} }}
+"""
+FUSED = """HloModule jit_f
+
+%first (x: f32[1,8,2], w: f32[4,3,2], b: f32[4]) -> f32[1,6,4] {
+  %x = f32[1,8,2]{2,1,0} parameter(0)
+  %w = f32[4,3,2]{2,1,0} parameter(1)
+  %c = f32[1,6,4]{2,1,0} convolution(%x, %w), window={size=3}, dim_labels=b0f_o0i->b0f, \
+convolution_kind=fprop, metadata={op_name="jit(f)/jvp(g)/conv"}
+  %b = f32[4]{0} parameter(2)
+  %bias = f32[1,6,4]{2,1,0} broadcast(%b), dimensions={2}
+  ROOT %y = f32[1,6,4]{2,1,0} add(%c, %bias)
+}
+
+%not_for_cudnn (x: f32[1,8,2], w: f32[4,3,2]) -> f32[1,6,4] {
+  ROOT %plain = f32[1,6,4]{2,1,0} convolution(%x, %w), window={size=3}, dim_labels=b0f_o0i->b0f
+}
+
+%second {
+  %x = f16[1,8,2]{2,1,0} parameter(0)
+  ROOT %d = f16[1,7,4]{2,1,0} convolution(%x, %v), window={size=2}, dim_labels=b0f_o0i->b0f
+}
+
+ENTRY %main (x: f32[1,8,2]) -> f32[1,6,4] {
+  %loop = f32[1,6,4]{2,1,0} fusion(%x, %w), kind=kLoop, calls=%not_for_cudnn
+  %f.1 = f16[1,7,4]{2,1,0} fusion(%x, %v), kind=kCustom, calls=%second, \
+backend_config={"fusion_backend_config":{"kind":"__cudnn$fusion"}}
+  %call = f32[1,6,4]{2,1,0} custom-call(%x, %w), custom_call_target="__cudnn$convForward"
+  ROOT %f = f32[1,6,4]{2,1,0} fusion(%x, %w, %b), kind=kCustom, calls=%first, backend_config=\
+{"fusion_backend_config":{"kind":"__cudnn$fusion","cudnn_fusion_config":{"plan_id":"7"}}}
+}
+"""

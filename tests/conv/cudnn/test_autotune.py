@@ -38,6 +38,12 @@ results {{
 }}
 results: <hlo: '{HLO.replace("BiasActivationForward", "BackwardInput")}'; result <algorithm <>>>
 """
+NEWER_CACHE = """device_scope: "699b92c0fb30cb16"
+entries {
+  key { target { device: "699b92c0fb30cb16" hlo_fingerprint: "5f0e" } }
+  value { optimal_config { backend: CUDNN backend_config { algorithm { algo_id: 5 } } } }
+}
+"""
 PINNED = Config(algorithm=28, tuning_knobs={3: 0, 2: 4}, workspace_size=0)
 NEW = (
     "algorithm { algo_id: 28 math_type: TENSOR_OP_MATH tuning_knobs { key: 2 value: 4 } "
@@ -130,15 +136,17 @@ def test_a_choice_that_the_file_cannot_hold_raises(choose, error, message):
     ("text", "message"),
     [
         ("", "neither version nor results"),
-        ("tuned.textproto", "line 1, column 6.*text of a .textproto file"),
-        (FILE[: FILE.index("version: 45")], "line 19, column 3.*cut off"),
-        (FILE[: FILE.index("window")], "line 10, column 8: expected a string that ends"),
-        (FILE.replace("algo_id: 5", "algo_id: five"), "line 13, column 5.*five"),
-        (FILE.replace("algo_id: 5", "math_type: FAST"), "line 13.*FAST"),
-        (FILE.replace("algo_id: 5", "math_type: 7"), "line 13.*7"),
+        ("tuned.textproto", "pass the text of the file"),
+        (FILE[: FILE.index("version: 45")], "line 8, column 1: results is not closed.*cut off"),
+        (FILE[: FILE.index("window")], "line 8.*cut off"),
+        (FILE.replace("algo_id: 5", "algo_id: five"), "line 14.*five"),
+        (FILE.replace("algo_id: 5", "math_type: FAST"), "line 14.*FAST"),
+        (FILE.replace("algo_id: 5", "math_type: 7"), "line 14.*7"),
         (FILE.replace("size=3", "size=?"), "line 10, column 3: in this entry's hlo.*a size"),
         (FILE.replace("window", "\\window"), "line 10.*not a valid escape"),
         (FILE.replace("run_time", "conv"), "line 13.*algorithm repeats the conv"),
+        (FILE.replace("window", "\\" * 66), "line 10.*not a valid escape"),
+        (NEWER_CACHE, "line 1.*only by a hash.*use_new_autotune_cache_format=false"),
         (FILE.replace("hlo", "key"), "line 3.*no hlo"),
         ("results {" * 100_000, "column 297: nesting is deeper than the limit of 32"),
     ],

@@ -144,23 +144,24 @@ def test_legacy_drops_what_cannot_change_the_result():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"\x18\x02\x21\x00\x00", "byte 2: conv_result_scale needs 8 bytes, 2 are left"),
-        (b"\x18\x80", "byte 1: it ends"),
-        (b"\x08" + b"\xff" * 9 + b"\x02", "byte 1: a number is longer than 64 bits"),
-        (b"\x18\x02\x00\x00", "byte 2: no field can have number 0"),
-        (b"\x18\x0a", "byte 0: activation_mode must be from 0 to 9, got 10"),
-        (b"\x32\x02\x10\x02", "byte 2: math_type"),
-        (b"\x20\x01", "byte 0: conv_result_scale must have wire type 1, got 0"),
-        (b"\x32\x04\x22\x09\x08\x01", "byte 2: tuning_knobs needs 9 bytes"),
-        (b"\x4a\x02a\xff", "byte 3: serialized_graph is not UTF-8"),
-        (b"\x7b" * 100_000, "byte 33: nesting is deeper than the limit of 32"),
+        (b"\x18\x02\x21\x00\x00", "cut off"),
+        (b"\x18\x80", "cut off"),
+        (b"\x08" + b"\xff" * 10 + b"\x02", "malformed"),
+        (b"\x18\x02\x00\x00", "malformed"),
+        (b"\x18\x0a", "activation_mode does not hold a valid ActivationMode"),
+        (b"\x32\x02\x10\x02", "math_type"),
+        (b"\x20\x01", "conv_result_scale does not hold a valid double"),
+        (nested(6, nested(4, double(2, 1.0))), "value does not hold a valid int64"),
+        (b"\x32\x04\x22\x09\x08\x01", "cut off"),
+        (b"\x4a\x02a\xff", "serialized_graph must be valid Unicode"),
+        (b"\x7b" * 100_000, "malformed"),
         (double(4, float("inf")), "conv_result_scale must be a finite"),
         (b'{"conv_result_scale":1}', "use from_json"),
-        (b"\x02\x18\x02", "pass length_delimited=True"),
+        (b"\x02\x18\x02", "with length_delimited=True"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_malformed_bytes_say_where(data, message):
+def test_malformed_bytes_say_why(data, message):
     with pytest.raises(ValueError, match=message):
         Config.from_bytes(data)
 
@@ -168,7 +169,7 @@ def test_malformed_bytes_say_where(data, message):
 def test_a_delimited_message_must_have_exactly_its_length():
     data = TUNED.to_bytes(length_delimited=True)
     for wrong in [data + b"\x18\x01", *(data[:size] for size in range(len(data)))]:
-        with pytest.raises(ValueError, match=r"at byte \d+"):
+        with pytest.raises(ValueError, match="pass exactly one message"):
             Config.from_bytes(wrong, length_delimited=True)
 
 
@@ -183,14 +184,14 @@ def test_bad_arguments():
         TUNED.to_bytes(length_delimited="no")
 
 
-def test_fuzzed_bytes_round_trip_or_say_where():
+def test_fuzzed_bytes_round_trip_or_say_why():
     rng, accepted = random.Random(2), 0
     for _ in range(2000):
         data = mutate(rng, current(random_config(rng)), bytes(range(256)))
         try:
             config = Config.from_bytes(data)
         except ValueError as error:
-            assert re.search(r"at byte \d+|must be a finite", str(error)), data
+            assert re.search("is not a valid|must be (a finite|valid Unicode)", str(error)), data
         else:
             accepted += 1
             assert Config.from_bytes(config.to_bytes()) == config, data

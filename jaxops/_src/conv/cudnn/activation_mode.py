@@ -2,7 +2,6 @@
 
 import enum
 import numbers
-from typing import Any
 
 
 class ActivationMode(enum.IntEnum):
@@ -42,7 +41,7 @@ def xla_name(mode: ActivationMode) -> str:
     return "k" + mode.name.title().replace("_", "")
 
 
-def as_activation_mode(name: str, value: Any) -> ActivationMode:
+def as_activation_mode(name: str, value: object) -> ActivationMode:
     """Accepts a mode, its number, its name in any case, or XLA's name for it."""
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     for mode in ActivationMode:

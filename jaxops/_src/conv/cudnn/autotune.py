@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from jaxops._src.conv.cudnn import hlo, schema
 from jaxops._src.conv.cudnn.call import ConvCall
@@ -10,18 +9,12 @@ from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 from jaxops._src.conv.cudnn.pasted import PastedText
 from jaxops._src.conv.cudnn.textproto import Field, TextProto
 
-_ENTRIES = ("results", "convs")  # "convs" in the oldest files
 # The members of a result's `oneof`: it may hold only one.
-_CHOICES = (
-    "algorithm",
-    "conv",
-    "cuda_conv_plan",
-    "other",
-    "gemm",
-    "triton",
-    "custom_kernel_fusion",
+_CHOICES = "algorithm conv cuda_conv_plan other gemm triton custom_kernel_fusion"
+_HOW_TO_DUMP = (
+    "pass the text of the file that XLA writes under --xla_gpu_dump_autotune_results_to="
+    "FILE.textproto, and on jax 0.12 also --xla_gpu_use_new_autotune_cache_format=false"
 )
-_ALGORITHM_KEYS = {name for name, _ in schema.MESSAGES["Algorithm"].values()}
 
 
 def pin_conv_algorithms(
@@ -30,7 +23,8 @@ def pin_conv_algorithms(
     """Rewrites XLA's autotune file, the only way that JAX can force a cuDNN algorithm.
 
     XLA writes the file on a GPU under `--xla_gpu_dump_autotune_results_to=FILE.textproto`, and
-    obeys it under `--xla_gpu_load_autotune_results_from=FILE.textproto`.
+    obeys it under `--xla_gpu_load_autotune_results_from=FILE.textproto`. On jax 0.12, both runs
+    also need `--xla_gpu_use_new_autotune_cache_format=false`.
 
     Args:
         autotune_text: The text of that file.
@@ -62,10 +56,19 @@ def pin_conv_algorithms(
             f"choose must be a function from a ConvCall to a config or None, got "
             f"{type(choose).__name__}; to pin one config everywhere, pass lambda call: config"
         )
-    pieces, copied_to, is_autotune_file = [], 0, False
-    for entry in file.fields():
-        is_autotune_file |= entry.name in ("version", *_ENTRIES)
-        call = _read_call(file, entry) if entry.name in _ENTRIES else None
+    if newer := file.root.named("entries", "device_scope"):
+        problem = "this cache names each convolution only by a hash, so none can be chosen"
+        raise file.error(newer[0].start, f"{problem}; {_HOW_TO_DUMP}, in both runs")
+    if not file.root.named("version", "results", "convs"):
+        raise file.error(0, f"found neither version nor results; {_HOW_TO_DUMP}")
+    parsed = file.parse("File")
+    pieces, copied_to = [], 0
+    name = "results" if file.root.named("results") else "convs"
+    entries = [entry for entry in file.root.named(name) if entry.is_message]
+    if len(entries) != len(parsed.results) + len(parsed.convs):
+        raise file.error(0, f"not every entry is written as {name} {{ ... }}")
+    for entry, message in zip(entries, getattr(parsed, name), strict=False):
+        call = _read_call(file, entry, message)
         if call is None or (chosen := choose(call)) is None:
             continue
         algorithm = _check_choice(file, entry, call, chosen)
@@ -73,54 +76,41 @@ def pin_conv_algorithms(
             start, end, new = _edit(file, entry, algorithm)
             pieces += [autotune_text[copied_to:start], new]
             copied_to = end
-    if not is_autotune_file:
-        raise file.error(
-            0,
-            "found neither version nor results; pass the text of the file that XLA writes under "
-            "--xla_gpu_dump_autotune_results_to=FILE.textproto",
-        )
     return "".join(pieces) + autotune_text[copied_to:]
 
 
-def _only(file: TextProto, parent: Field | None, *names: str) -> Field | None:
-    fields = parent.named(*names) if parent else []
-    if len(fields) > 1:
-        problem = f"{fields[1].name} repeats the {fields[0].name} before it; keep one"
-        raise file.error(fields[1].start, problem)
-    return fields[0] if fields else None
-
-
-def _read_call(file: TextProto, entry: Field) -> ConvCall | None:
-    key = _only(file, entry, "hlo")
-    if key is None:
+def _read_call(file: TextProto, entry: Field, message: schema.Message) -> ConvCall | None:
+    if not entry.named("hlo"):
         raise file.error(entry.start, "this entry has no hlo")
-    text = file.parse(key, "Entry").hlo
     try:
-        calls = hlo.read_calls(PastedText("in this entry's hlo", text))
+        calls = hlo.read_calls(PastedText("in this entry's hlo", message.hlo))
+        if len(calls) > 1:
+            raise ValueError(f"an entry's hlo must be one convolution, got {len(calls)}")
     except ValueError as error:
-        raise file.error(key.start, str(error)) from None
+        raise file.error(entry.named("hlo")[0].start, str(error)) from None
     if not calls:
         return None
-    if len(calls) > 1:
-        raise file.error(key.start, f"an entry's hlo must be one convolution, got {len(calls)}")
-
-    result = _only(file, entry, "result")
-    if result and result.children is None:
-        raise file.error(result.start, "result must be a message in braces")
-    choice = _only(file, result, *_CHOICES)
-    message = file.parse(choice, "Result") if choice else schema.new_message("Result")
-    algorithm = schema.read_algorithm(message.algorithm)
-    if message.HasField("conv"):
-        algorithm["algorithm"] = message.conv.algorithm
-        algorithm["tensor_ops_enabled"] = message.conv.tensor_ops_enabled
+    _choice(file, entry)
+    algorithm = schema.read_algorithm(message.result.algorithm)
+    if message.result.HasField("conv"):
+        algorithm["algorithm"] = message.result.conv.algorithm
+        algorithm["tensor_ops_enabled"] = message.result.conv.tensor_ops_enabled
     return dataclasses.replace(calls[0], config=dataclasses.replace(calls[0].config, **algorithm))
+
+
+def _choice(file: TextProto, entry: Field) -> Field | None:
+    found = [each for result in entry.named("result") for each in result.named(*_CHOICES.split())]
+    if len(found) > 1:
+        problem = f"{found[1].name} repeats the {found[0].name} before it; keep one"
+        raise file.error(found[1].start, problem)
+    return found[0] if found else None
 
 
 def _algorithm_of(config: CudnnConvBackendConfig) -> schema.Fields:
     return {name: getattr(config, name) for name in schema.ALGORITHM_FIELDS}
 
 
-def _check_choice(file: TextProto, entry: Field, call: ConvCall, chosen: Any) -> schema.Fields:
+def _check_choice(file: TextProto, entry: Field, call: ConvCall, chosen: object) -> schema.Fields:
     if not isinstance(chosen, CudnnConvBackendConfig):
         raise TypeError(
             f"choose must return a CudnnConvBackendConfig or None, got {chosen!r:.80}; for "
@@ -147,14 +137,13 @@ def _edit(file: TextProto, entry: Field, algorithm: schema.Fields) -> tuple[int,
     message = schema.new_message("Algorithm")
     schema.write_algorithm(algorithm, message)
     parts = [text_format.MessageToString(message, as_one_line=True)]
-    result = _only(file, entry, "result")
-    choice = _only(file, result, *_CHOICES)
+    choice, known = _choice(file, entry), schema.field_names("Algorithm")
     if choice and choice.name == "algorithm":  # keep the fields of a newer XLA
-        kept = (child for child in choice.children or () if child.name not in _ALGORITHM_KEYS)
+        kept = (child for child in choice.children if child.name not in known)
         parts += [file.text[child.start : child.end] for child in kept]
     new = " ".join(filter(None, ["algorithm {", *parts, "}"]))
     if choice:
         return choice.start, choice.end, new
-    if result:
+    for result in entry.named("result"):
         return result.end - 1, result.end - 1, f" {new} "
     return entry.end - 1, entry.end - 1, f" result {{ {new} }} "

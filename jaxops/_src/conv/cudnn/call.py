@@ -56,6 +56,10 @@ class ConvCall:
         dim_labels: The order of the axes of input, kernel and output: `"b01f_o01i->b01f"`.
         feature_group_count: The `groups` of a grouped convolution.
         batch_group_count: The groups along the batch, which kernel gradients can have.
+        precision: `"high"` or `"highest"` if the program asked for that.
+        convolution_kind: In a `"__cudnn$fusion"`, `"fprop"`, `"dgrad"` or `"wgrad"`.
+        fused_ops: The other operations of a fusion, such as `("add", "maximum")`. Its `config`
+            does not describe them, and has the number of cuDNN's plan as its `algorithm`.
 
     Example:
         >>> (call,) = jaxops.conv_calls(
@@ -79,6 +83,19 @@ class ConvCall:
     dim_labels: str | None = None
     feature_group_count: int = 1
     batch_group_count: int = 1
+    precision: str | None = None
+    convolution_kind: str | None = None
+    fused_ops: tuple[str, ...] = ()
+
+    @property
+    def conv_config(self) -> CudnnConvBackendConfig:
+        """The config that, with `precision=call.precision`, makes `conv` compile to this call.
+
+        XLA prints `DEFAULT_MATH` even where TF32 is allowed, so `config` itself would turn it off.
+        """
+        if self.fused_ops:
+            raise ValueError(f"no config describes the fused operations {self.fused_ops}")
+        return dataclasses.replace(self.config, tensor_ops_enabled=self.precision != "highest")
 
     def __str__(self) -> str:
         return "\n  ".join(self._lines())
@@ -91,12 +108,14 @@ class ConvCall:
         operands = ", ".join(str(shape or "?") for shape in self.operand_shapes)
         lines = [f"{name}{self.target}({operands}) -> {self.result_shape or '?'}"]
 
-        geometry = [str(self.window or ""), self.dim_labels and f"dim_labels={self.dim_labels}"]
-        for count in ("feature_group_count", "batch_group_count"):
-            if getattr(self, count) != 1:
-                geometry.append(f"{count}={getattr(self, count)}")
+        geometry = [str(self.window or "")]
+        for field in ("dim_labels", "feature_group_count", "batch_group_count", "precision"):
+            if getattr(self, field) not in (None, 1):
+                geometry.append(f"{field}={getattr(self, field)}")
         if any(geometry):
             lines.append(f"window: {' '.join(filter(None, geometry))}")
+        if self.convolution_kind or self.fused_ops:
+            lines.append(f"fusion: {self.convolution_kind or 'convolution'} {self.fused_ops}")
 
         config = self.config
         parts = [

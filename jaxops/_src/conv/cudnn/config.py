@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import jax
 
 from jaxops._src import checks
-from jaxops._src.conv.cudnn import json_fields, json_search, wire
+from jaxops._src.conv.cudnn import json_fields, pasted_json, wire
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode, as_activation_mode
 from jaxops._src.conv.cudnn.schema import INT64, PROTO_DEFAULTS, UINT64
 
@@ -24,7 +24,7 @@ class CudnnConvBackendConfig:
     Attributes:
         algorithm: cuDNN's engine number. Legacy algorithm numbers mean other things.
         tensor_ops_enabled: The math type is `TENSOR_OP_MATH`. False makes `conv` ask XLA for
-            `Precision.HIGHEST`.
+            `Precision.HIGHEST`; to repeat a compiled call, use `ConvCall.conv_config`.
         conv_result_scale: Multiplies the convolution.
         activation_mode: An `ActivationMode`, or its number or name.
         side_input_scale: Multiplies the side input; 0 when there is none.
@@ -61,7 +61,7 @@ class CudnnConvBackendConfig:
     _keep_algorithm: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        clean: dict[str, Any] = {
+        clean: dict[str, object] = {
             "algorithm": _as_int_in("algorithm", self.algorithm, INT64),
             "activation_mode": as_activation_mode("activation_mode", self.activation_mode),
             "tuning_knobs": _as_knobs(self.tuning_knobs),
@@ -105,7 +105,7 @@ class CudnnConvBackendConfig:
         """Decodes one message of either schema. Absent fields are zero, the scales too.
 
         Raises:
-            ValueError: `data` is cut off or malformed. The message says at which byte.
+            ValueError: `data` is cut off or malformed.
 
         Example:
             >>> config = jaxops.CudnnConvBackendConfig.from_bytes(bytes([0x08, 3]))
@@ -170,7 +170,7 @@ class CudnnConvBackendConfig:
             >>> jaxops.CudnnConvBackendConfig.from_json(text).conv_result_scale
             2.0
         """
-        return cls(**json_search.find_config(text))
+        return pasted_json.find(text, cls)
 
     @classmethod
     def _decode(cls, base: bytes, data: bytes, length_delimited: bool) -> Self:
@@ -197,7 +197,15 @@ class CudnnConvBackendConfig:
         return True
 
 
-def _check_graph(value: Any) -> None:
+jax.export.register_pytree_node_serialization(
+    CudnnConvBackendConfig,
+    serialized_name="jaxops.CudnnConvBackendConfig",
+    serialize_auxdata=CudnnConvBackendConfig.to_bytes,
+    deserialize_auxdata=CudnnConvBackendConfig.from_bytes,
+)
+
+
+def _check_graph(value: object) -> None:
     if not isinstance(value, str | None):
         raise TypeError(f"serialized_graph must be a str or None, got {value!r:.80}")
     try:
@@ -206,7 +214,7 @@ def _check_graph(value: Any) -> None:
         raise ValueError(f"serialized_graph must be valid Unicode: {error}") from None
 
 
-def _check_unknown_fields(value: Any) -> None:
+def _check_unknown_fields(value: object) -> None:
     if not isinstance(value, bytes):
         raise TypeError(f"unknown_fields must be bytes, got {type(value).__name__}")
     try:
@@ -220,7 +228,7 @@ def _check_unknown_fields(value: Any) -> None:
         )
 
 
-def _as_int_in(name: str, value: Any, bounds: range) -> int:
+def _as_int_in(name: str, value: object, bounds: range) -> int:
     number = checks.as_int(name, value)
     if number not in bounds:
         raise ValueError(f"{name} must be from {bounds[0]} to {bounds[-1]}, got {number}")

@@ -3,10 +3,11 @@
 import itertools
 import re
 
-from jaxops._src.conv.cudnn import hlo_attributes, hlo_shapes
+from jaxops._src.conv.cudnn import context
 from jaxops._src.conv.cudnn.call import ConvCall
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
-from jaxops._src.conv.cudnn.pasted import Cursor, PastedText
+from jaxops._src.conv.cudnn.instruction import InstructionReader
+from jaxops._src.conv.cudnn.pasted import QUOTE, PastedText
 
 _OPCODE = re.compile(r"custom-call\(")
 # Loose about the quote, so that one spelled strangely is an error and not a missed call.
@@ -50,28 +51,24 @@ def read_calls(source: PastedText) -> list[ConvCall]:
     text = source.text
     starts = [match.start() for match in _OPCODE.finditer(text)] + [len(text)]
     _refuse_stray_target(source, 0, starts[0])
-    definitions = hlo_shapes.Definitions(source)
-    configs: hlo_attributes.ConfigCache = {}
-    calls = []
+    reader, calls = InstructionReader(source), dict(context.fused_calls(source))
     for start, end in itertools.pairwise(starts):
         if not _CONV_TARGET.search(text, start, end):
             if _WINDOW_FIRST.match(text, start, end) and not _ANY_TARGET.search(text, start, end):
                 problem = "this convolution is cut off before the end of its custom_call_target"
                 raise source.error(start, f"{problem}; paste the whole instruction")
             continue
-        cursor = Cursor(source, start + len("custom-call("), end)
-        name, result = hlo_shapes.result_before(source, start)
-        operands = hlo_shapes.read_operands(cursor, definitions)
-        attributes = hlo_attributes.read_attributes(cursor, configs)
-        if "target" not in attributes:
-            raise cursor.expected("', custom_call_target=' or another attribute")
-        _refuse_stray_target(source, cursor.position, end)
-        if "config" not in attributes:
-            attributes["config"] = CudnnConvBackendConfig().clear()
-        calls.append(
-            ConvCall(name=name, operand_shapes=operands, result_shape=result, **attributes)
-        )
-    return calls
+        previous = reader.position
+        found = reader.read(start, end)
+        if "target" not in found:
+            raise reader.expected("', custom_call_target=' or another attribute")
+        _refuse_stray_target(source, reader.position, end)
+        if "config" not in found and reader.take(QUOTE):  # The instruction is a quoted field.
+            found["config"] = context.denylist_config(source, previous, reader.position, end)
+        config = found.pop("config", None) or CudnnConvBackendConfig().clear()
+        config = context.with_tried_algorithm(config, text[max(previous, start - 1024) : start])
+        calls[start] = ConvCall(config=config, **found)
+    return [calls[position] for position in sorted(calls)]
 
 
 def _refuse_stray_target(source: PastedText, start: int, end: int) -> None:

@@ -3,12 +3,16 @@
 import functools
 from typing import Any
 
-Fields = dict[str, Any]  # the arguments of a CudnnConvBackendConfig
+from jaxops._src.conv.cudnn.activation_mode import ActivationMode, xla_name
+
+Fields = dict[str, Any]  # The arguments of a CudnnConvBackendConfig.
+Message = Any  # Its class is made at run time, so no type checker knows its fields.
 
 INT64 = range(-(2**63), 2**63)
 UINT64 = range(2**64)
 MATH_TYPES = ("DEFAULT_MATH", "TENSOR_OP_MATH")
-MAX_DEPTH = 32  # of nesting, in every parser here; XLA's own output stays under 8
+DOUBLES = ("conv_result_scale", "side_input_scale", "leakyrelu_alpha")
+_MODES = [xla_name(mode) for mode in ActivationMode]
 
 # Where the proto's defaults differ from the constructor's.
 PROTO_DEFAULTS: Fields = {"tensor_ops_enabled": False, "conv_result_scale": 0.0}
@@ -27,13 +31,13 @@ MESSAGES: dict[str, dict[int, tuple[str, str]]] = {
     "Config": {
         1: ("legacy_algorithm", "int64"),
         2: ("legacy_tensor_ops_enabled", "bool"),
-        3: ("activation_mode", "int64"),
+        3: ("activation_mode", "ActivationMode"),
         4: ("conv_result_scale", "double"),
         5: ("side_input_scale", "double"),
         6: ("algorithm", "Algorithm"),
         7: ("reordered_int8_nchw_vect", "bool"),
         8: ("leakyrelu_alpha", "double"),
-        9: ("serialized_graph", "string"),
+        9: ("serialized_graph", "bytes"),
     },
     "Algorithm": {
         1: ("algo_id", "int64"),
@@ -44,14 +48,22 @@ MESSAGES: dict[str, dict[int, tuple[str, str]]] = {
     },
     "Knob": {1: ("key", "int64"), 2: ("value", "int64")},
     "UInt64Value": {1: ("value", "uint64")},
-    # The parts of an autotune file's entry that describe a convolution.
-    "Entry": {2: ("hlo", "string")},
+    # A `Config` read as this message says which schema had the last word on the algorithm.
+    "Last": {1: ("legacy_algorithm", "int64"), 2: ("legacy_math", "bool"), 6: ("current", "bytes")},
+    # The parts of an autotune file that describe a convolution. The oldest files have `convs`.
+    "File": {1: ("version", "int64"), 3: ("convs", "Entry"), 4: ("results", "Entry")},
+    "Entry": {2: ("hlo", "string"), 3: ("result", "Result")},
     "Result": {5: ("conv", "LegacyAlgorithm"), 16: ("algorithm", "Algorithm")},
     "LegacyAlgorithm": {1: ("algorithm", "int64"), 2: ("tensor_ops_enabled", "bool")},
 }
 
 
-def new_message(name: str) -> Any:
+def field_names(message: str) -> list[str]:
+    """The names of a message's fields."""
+    return [name for name, _ in MESSAGES[message].values()]
+
+
+def new_message(name: str) -> Message:
     """Returns an empty message. Every field has presence: it is written only if it was set."""
     return _message_classes()[name]()
 
@@ -61,7 +73,7 @@ def has_algorithm(fields: Fields) -> bool:
     return fields["workspace_size"] is not None or any(fields[name] for name in ALGORITHM_FIELDS)
 
 
-def read_algorithm(message: Any) -> Fields:
+def read_algorithm(message: Message) -> Fields:
     """Returns the config's fields that an `Algorithm` message holds."""
     has_workspace = message.HasField("workspace_size")
     return {
@@ -73,7 +85,18 @@ def read_algorithm(message: Any) -> Fields:
     }
 
 
-def write_algorithm(fields: Fields, message: Any) -> None:
+def read_config(message: Message) -> Fields:
+    """Returns the fields that a `Config` message of the current schema holds."""
+    fields = read_algorithm(message.algorithm)
+    fields |= {name: getattr(message, name) for name in ("activation_mode", *DOUBLES)}
+    if message.HasField("reordered_int8_nchw_vect"):
+        fields["reordered_int8_nchw_vect"] = message.reordered_int8_nchw_vect
+    if message.HasField("serialized_graph"):  # The constructor refuses what was not UTF-8.
+        fields["serialized_graph"] = message.serialized_graph.decode(errors="surrogateescape")
+    return fields
+
+
+def write_algorithm(fields: Fields, message: Message) -> None:
     """Fills an `Algorithm` message, leaving out defaults as proto3 does."""
     if fields["algorithm"]:
         message.algo_id = fields["algorithm"]
@@ -90,19 +113,24 @@ def write_algorithm(fields: Fields, message: Any) -> None:
 
 
 @functools.cache
-def _message_classes() -> dict[str, Any]:
+def _message_classes() -> dict[str, type]:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="conv.proto", package="jaxops", syntax="proto2")
-    math_type = file.enum_type.add(name="MathType")
-    for number, name in enumerate(MATH_TYPES):
-        math_type.value.add(name=name, number=number)
+    for name, values in {"MathType": MATH_TYPES, "ActivationMode": _MODES}.items():
+        file.enum_type.add(
+            name=name, value=[{"name": v, "number": n} for n, v in enumerate(values)]
+        )
     for message_name, fields in MESSAGES.items():
         message = file.message_type.add(name=message_name)
+        if message_name == "Last":
+            message.oneof_decl.add(name="last")
         for number, (name, kind) in fields.items():
-            label = kinds.LABEL_REPEATED if kind == "Knob" else kinds.LABEL_OPTIONAL
+            label = kinds.LABEL_REPEATED if kind in ("Knob", "Entry") else kinds.LABEL_OPTIONAL
             field = message.field.add(name=name, number=number, label=label)
+            if message_name == "Last":
+                field.oneof_index = 0
             if kind.islower():
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
             else:

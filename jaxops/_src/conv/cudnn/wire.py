@@ -1,13 +1,9 @@
 """The config in protobuf's wire format."""
 
 import math
-from typing import Any
 
-from jaxops._src.conv.cudnn import schema, wire_records
-from jaxops._src.conv.cudnn.schema import Fields
-
-_DOUBLES = ("conv_result_scale", "side_input_scale", "leakyrelu_alpha")
-_OPTIONAL = ("reordered_int8_nchw_vect", "serialized_graph")
+from jaxops._src.conv.cudnn import schema
+from jaxops._src.conv.cudnn.schema import Fields, Message
 
 
 def encode(fields: Fields, *, legacy: bool, keep_algorithm: bool) -> bytes:
@@ -16,7 +12,7 @@ def encode(fields: Fields, *, legacy: bool, keep_algorithm: bool) -> bytes:
     message.MergeFromString(fields["unknown_fields"])
     if fields["activation_mode"]:
         message.activation_mode = int(fields["activation_mode"])
-    for name in _DOUBLES:
+    for name in schema.DOUBLES:
         # proto3 leaves out a double only if all its bits are 0, so it writes -0.0.
         if fields[name] or math.copysign(1, fields[name]) < 0:
             setattr(message, name, fields[name])
@@ -35,9 +31,10 @@ def encode(fields: Fields, *, legacy: bool, keep_algorithm: bool) -> bytes:
         schema.write_algorithm(fields, message.algorithm)
         if keep_algorithm:
             message.algorithm.SetInParent()
-        for name in _OPTIONAL:
-            if fields[name] is not None:
-                setattr(message, name, fields[name])
+        if fields["reordered_int8_nchw_vect"] is not None:
+            message.reordered_int8_nchw_vect = fields["reordered_int8_nchw_vect"]
+        if fields["serialized_graph"] is not None:
+            message.serialized_graph = fields["serialized_graph"].encode()
     return message.SerializeToString()
 
 
@@ -48,75 +45,61 @@ def with_length(data: bytes) -> bytes:
     return length.SerializeToString()[1:] + data  # without the one-byte tag
 
 
-def decode(data: Any, *, length_delimited: bool = False, base: bytes = b"") -> tuple[Fields, bool]:
+def decode(
+    data: bytes, *, length_delimited: bool = False, base: bytes = b""
+) -> tuple[Fields, bool]:
     """Decodes either schema over `base`; returns the fields and whether `algorithm` was there."""
     from google.protobuf.message import DecodeError
 
     if not isinstance(data, bytes | bytearray | memoryview):
         hint = "; read text with from_json" if isinstance(data, str) else ""
         raise TypeError(f"data must be bytes, got {type(data).__name__}{hint}")
-    data = bytes(data)
-    start = _after_length(data) if length_delimited else 0
+    data = _after_length(bytes(data)) if length_delimited else bytes(data)
+    given, last, message = map(schema.new_message, ("Config", "Last", "Config"))
     try:
-        current = _upgrade(data, start)
-    except ValueError as error:
-        raise ValueError(f"{error}{'' if length_delimited else _hint(data)}") from None
-    message = schema.new_message("Config")
-    try:
-        message.MergeFromString(base + current)
-    except DecodeError as error:  # some back ends refuse tags and lengths padded with zeros
-        raise wire_records.error(start, str(error)) from None
-
-    fields = schema.read_algorithm(message.algorithm)
-    fields |= {name: getattr(message, name) for name in ("activation_mode", *_DOUBLES)}
-    fields |= {name: getattr(message, name) for name in _OPTIONAL if message.HasField(name)}
-    has_algorithm = message.HasField("algorithm")
-    _clear_known(message)
+        given.MergeFromString(data)
+        last.MergeFromString(data)
+    except DecodeError:
+        raise _invalid(
+            "it is cut off or malformed. Pass one whole message, with length_delimited=True if "
+            "its length comes first; for JSON, use from_json"
+        ) from None
+    legacy_wins = last.WhichOneof("last") != "current"
+    for old, new in (("legacy_algorithm", "algo_id"), ("legacy_tensor_ops_enabled", "math_type")):
+        if given.HasField(old) and (legacy_wins or not given.algorithm.HasField(new)):
+            setattr(given.algorithm, new, int(getattr(given, old)))
+    message.MergeFromString(base)
+    message.MergeFrom(given)
+    fields, has_algorithm = schema.read_config(message), message.HasField("algorithm")
+    _keep_only_unknown(message)
     return fields | {"unknown_fields": message.SerializeToString()}, has_algorithm
 
 
-def _after_length(data: bytes) -> int:
-    length, start = wire_records.read_varint(data, 0, len(data))
-    if length != len(data) - start:
-        raise wire_records.error(
-            min(start + length, len(data)),
-            f"the prefix announces {length} bytes but {len(data) - start} follow; pass exactly "
-            "one message, and length_delimited=True only if its length comes first",
-        )
-    return start
+def _after_length(data: bytes) -> bytes:
+    for size in range(1, 11):
+        if with_length(data[size:]) == data:
+            return data[size:]
+    raise _invalid("it does not start with the length of the rest; pass exactly one message")
 
 
-def _upgrade(data: bytes, start: int) -> bytes:
-    """Checks `data` and moves legacy fields into `algorithm`, so that the last value wins."""
-    current = bytearray()
-    for record in wire_records.records(data, start, len(data), "Config"):
-        if record.number > 2:
-            current += data[record.start : record.end]
-            continue
-        message = schema.new_message("Config")
-        if record.number == 1:
-            message.algorithm.algo_id = record.value - (record.value >> 63 << 64)
-        else:
-            message.algorithm.math_type = min(record.value, 1)
-        current += message.SerializeToString()
-    return bytes(current)
-
-
-def _hint(data: bytes) -> str:
-    if data[:80].lstrip().startswith((b"{", b'"{')):
-        return ". It looks like JSON: use from_json"
-    try:
-        _after_length(data)
-    except ValueError:
-        return ""
-    return ". It seems to start with its length: pass length_delimited=True"
-
-
-def _clear_known(message: Any) -> None:
+def _keep_only_unknown(message: Message) -> None:
     """Leaves only the unknown fields, each inside the message that held it."""
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    # protobuf files a known field with a wrong type or value here, and it would then read as 0.
+    known = schema.MESSAGES[message.DESCRIPTOR.name]
+    for number in known.keys() & {field.field_number for field in UnknownFieldSet(message)}:
+        raise _invalid("{} does not hold a valid {}".format(*known[number]))
     for field, value in message.ListFields():
-        if field.name in ("algorithm", "workspace_size"):
-            _clear_known(value)
+        if field.name == "tuning_knobs":
+            for knob in value:
+                _keep_only_unknown(knob)
+        elif field.message_type:
+            _keep_only_unknown(value)
             if value.ByteSize():
                 continue
         message.ClearField(field.name)
+
+
+def _invalid(problem: str) -> ValueError:
+    return ValueError(f"data is not a valid CudnnConvBackendConfig: {problem}")
