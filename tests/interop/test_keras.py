@@ -168,3 +168,21 @@ def test_bad_arguments():
     model.layers[0].cell.add_weight((5,), "zeros", name="gain")
     with pytest.raises(ValueError, match=r"weights \['gain'\]"):
         interop.rnn_from_keras(model)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_weights_of_the_cudnn_layers(name):
+    model = built(L.Bidirectional(getattr(L, name)(5, **WHOLE)))
+    rng, weights = np.random.default_rng(2), []
+    for array in model.get_weights():
+        if array.shape[0] in (3, 5):  # cuDNN reads each gate's block as [H, in], row by row.
+            gates = np.split(array, array.shape[1] // 5, axis=1)
+            weights.append(np.hstack([gate.flatten("F").reshape(gate.shape) for gate in gates]))
+        elif name == "GRU":
+            weights.append(array.ravel())
+        else:
+            share = normal(rng, 20)
+            weights.append(np.concatenate([share, array - share]))
+    config, params = interop.rnn_from_keras(weights)
+    assert (config.bias, config.bidirectional) == ("double", True)
+    assert_close(jaxops.rnn(config, params, X)[0], run(model))

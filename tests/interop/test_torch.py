@@ -149,3 +149,28 @@ def test_what_pytorch_lacks_raises(option, value):
     params, _, _ = oracle.random_case(np.random.default_rng(0), config, dtype=jnp.float32)
     with pytest.raises(ValueError, match=option):
         interop.rnn_to_torch(config, params)
+
+
+@pytest.mark.parametrize(
+    ("raw_at", "rest_at", "prefix"),
+    [
+        ("", "", ""),
+        ("rnn.module.", "rnn.module.", "rnn.module"),
+        ("rnn.module.", "rnn.module.", "rnn"),
+        ("rnn.", "rnn.module.", "rnn"),
+        ("rnn.", "rnn.module.", "rnn.module"),
+    ],
+)
+@pytest.mark.parametrize("keeps_dropped_copy", [False, True])
+def test_weight_dropout_converts_the_raw_weights(raw_at, rest_at, prefix, keeps_dropped_copy):
+    module, state_dict = nn.LSTM(3, 5, num_layers=2, bidirectional=True), {}
+    for name, weight in module.state_dict().items():
+        if name.startswith("weight_hh"):
+            state_dict[f"{raw_at}{name}_raw"] = weight
+            if keeps_dropped_copy:
+                state_dict[rest_at + name] = nn.functional.dropout(weight)
+        else:
+            state_dict[rest_at + name] = weight
+    before = list(state_dict)
+    assert_same_outputs(module, *interop.rnn_from_torch(state_dict, prefix=prefix))
+    assert list(state_dict) == before

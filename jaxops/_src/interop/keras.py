@@ -40,7 +40,8 @@ def rnn_from_keras(
         layers: A built `LSTM`, `GRU`, `SimpleRNN`, `RNN`, `Bidirectional` or cell; or a list or
             `Sequential` of them, first layer first. Or else the result of `get_weights()`
             (`[I, G*H]`, `[H, G*H]` and any bias, for each layer and direction), or a list of such
-            results. The other arguments are only for these: they say what weights cannot.
+            results. A bias of `[2*G*H]` marks the layout of Keras 2's `CuDNNLSTM` or `CuDNNGRU`.
+            The other arguments are only for weights: they say what weights cannot.
         activation: `"tanh"` (the default), or `"relu"` for a `SimpleRNN`.
         reset_after: Of a GRU without biases. The default is Keras's, True.
         go_backwards: Whether the network runs from the last step to the first.

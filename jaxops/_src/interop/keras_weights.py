@@ -20,6 +20,9 @@ def to_cell(
     kind = cells.kind_of(f"the recurrent kernel of {name}", width, hidden, "activation", activation)
     if reset_after is not None and kind != "gru":
         raise ValueError(f"reset_after is for a GRU, but {name} has cell {kind!r}; remove it")
+    if bias and bias[0].shape == (2 * width,):
+        kernel, recurrent = _from_cudnn(kernel, hidden), _from_cudnn(recurrent, hidden)
+        bias = [bias[0].reshape(2, width)]
     found = {"input_kernel": kernel, "recurrent_kernel": recurrent}
     if bias:
         double = bias[0].ndim == 2
@@ -80,6 +83,12 @@ def to_layers(
     ]
 
 
+def _from_cudnn(matrix: arrays.Array, hidden: int) -> arrays.Array:
+    """`CuDNNLSTM` and `CuDNNGRU` fill each gate's `[in, H]` block with its `[H, in]` matrix."""
+    gates = (matrix[:, at : at + hidden] for at in range(0, matrix.shape[1], hidden))
+    return arrays.concatenate([gate.reshape(hidden, -1).T for gate in gates])
+
+
 def _groups(weights: Sequence[Any]) -> list[_Group]:
     def read(name: str, group: Sequence[Any]) -> _Group:
         names = [f"{name}[{index}]" for index in range(len(group))]
@@ -103,7 +112,9 @@ def _fits(groups: list[_Group], per_cell: int, count: int) -> bool:
         return False
     (features, _), (hidden, width) = shapes[:2]
     is_double = per_cell == 3 and width == 3 * hidden and len(shapes[2]) == 2
-    rest = [(hidden, width), (2, width) if is_double else (width,)][: per_cell - 1]
+    is_cudnn = per_cell == 3 and width in (3 * hidden, 4 * hidden) and shapes[2] == (2 * width,)
+    bias = (2, width) if is_double else (2 * width,) if is_cudnn else (width,)
+    rest = [(hidden, width), bias][: per_cell - 1]
     later = len(shapes) // (per_cell * count) - 1
     first = [(features, width), *rest] * count
     return shapes == first + [(count * hidden, width), *rest] * count * later

@@ -28,7 +28,8 @@ def rnn_from_torch(
     """Converts the weights of a `torch.nn` `LSTM`, `GRU` or `RNN`, or of one of their cells.
 
     The keys and shapes give the architecture. A state dict does not record `batch_first` (pass
-    `time_major=not batch_first` to `rnn`), `dropout` or `nonlinearity`.
+    `time_major=not batch_first` to `rnn`), `dropout` or `nonlinearity`. Under weight dropout, as
+    in AWD-LSTM, `weight_hh_l0_raw` is the weight, and any `weight_hh_l0` is passed over.
 
     Args:
         state_dict: Names to tensors or anything array-like, such as `model.state_dict()` or the
@@ -59,7 +60,8 @@ def rnn_from_torch(
         )
     checks.check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
     prefix = _dotted(prefix)
-    keys = [str(key) for key in state_dict if str(key).startswith(prefix)]
+    state_dict = _without_weight_dropout(state_dict, prefix)
+    keys = [key for key in state_dict if key.startswith(prefix)]
     matches = [match for key in keys if (match := _KEY.fullmatch(key.removeprefix(prefix)))]
     if not matches:
         raise ValueError(
@@ -161,6 +163,31 @@ def rnn_to_torch(
             key = prefix + _key(name, layer, direction, as_cell)
             state_dict[key] = np.array(weights[name].T, order="C")
     return state_dict
+
+
+def _without_weight_dropout(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Puts each `weight_hh_l0_raw` in the place of `weight_hh_l0`, a copy with holes in it.
+
+    A wrapper keeps the network as its `module`, and the raw weight there or beside it. `prefix`
+    may name either.
+    """
+    found = {str(key): value for key, value in state_dict.items()}
+    wrapped = {key.rpartition(".")[0] + "." for key in found if _KEY.fullmatch(_last(key))}
+    is_dropped = False
+    for raw in [key for key in found if _last(key).endswith("_raw")]:
+        name = _last(raw).removesuffix("_raw")
+        if _KEY.fullmatch(name):
+            path = raw.removesuffix(_last(raw))
+            path += "module." * (f"{path}module." in wrapped)
+            found[path + name] = found.pop(raw)
+            is_dropped |= path == f"{prefix}module."
+    if is_dropped:
+        return {key.replace(f"{prefix}module.", prefix, 1): found[key] for key in found}
+    return found
+
+
+def _last(key: str) -> str:
+    return key.rpartition(".")[2]
 
 
 def _key(name: str, layer: int, direction: str, is_cell: bool) -> str:
