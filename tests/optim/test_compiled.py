@@ -2,7 +2,6 @@
 
 import re
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,7 +77,11 @@ def test_state_is_sharded_like_its_parameter(normal, axis_type, state_dtype):
             for leaf, sharding in zip(tree, shardings, strict=True):
                 assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
     unsharded = step(host, optimizer.init(host), host)
-    chex.assert_trees_all_close(jax.device_get(result), jax.device_get(unsharded), rtol=1e-6)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(np.float32(a), np.float32(b), rtol=1e-6),
+        result,
+        unsharded,
+    )
 
 
 @STATE_DTYPES

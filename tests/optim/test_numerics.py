@@ -1,6 +1,5 @@
 """The formula with every option, and where floating point breaks other implementations."""
 
-import chex
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -89,7 +88,7 @@ def test_bfloat16_state_does_not_stall_and_repeats(run):
     np.testing.assert_allclose([first.mean(), second.mean()], 1 - 0.999**5000, atol=3e-3)
     assert first.min() > 0.95
     assert (first != second).any()
-    chex.assert_trees_all_equal(run(optimizer, params, grads)[1], state)
+    jax.tree.map(np.testing.assert_array_equal, run(optimizer, params, grads)[1], state)
 
 
 def test_bfloat16_state_follows_the_formula(run, oracle, normal):

@@ -1,6 +1,5 @@
 """RMSProp among optax's wrappers, and on any pytree."""
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +40,9 @@ def test_inject_hyperparams_needs_no_static_args(run, normal, dtype, state_dtype
         actual, state = run(optax.inject_hyperparams(jaxops.rmsprop)(0.01, **options), *problem)
         expected, plain_state = run(jaxops.rmsprop(0.01, **options), *problem)
     assert_close(actual, expected)
-    chex.assert_trees_all_equal_dtypes(state.inner_state, plain_state)
+    assert jax.tree.map(jnp.result_type, state.inner_state) == jax.tree.map(
+        jnp.result_type, plain_state
+    )
 
 
 def test_an_injected_momentum_can_start_at_zero():
@@ -135,7 +136,9 @@ def test_none_scalars_and_empty_arrays():
     assert updates["absent"] is updates["frozen"] is None
     assert updates["empty"].shape == (0, 3)
     assert_close(updates["scalar"], -0.1)
-    chex.assert_trees_all_equal(after.square_avg["frozen"], state.square_avg["frozen"])
+    jax.tree.map(
+        np.testing.assert_array_equal, after.square_avg["frozen"], state.square_avg["frozen"]
+    )
 
 
 @pytest.mark.parametrize("framework", ["burn", "torch"])

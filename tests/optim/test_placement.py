@@ -1,6 +1,5 @@
 """`to_device`, and the `device` of `from_record`."""
 
-import chex
 import jax
 import numpy as np
 import pytest
@@ -33,7 +32,9 @@ def test_to_a_device(state):
         restored = type(original).from_record(original.to_record(), device=device)
         for moved in (original.to_device(device), restored):
             assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(moved))
-            chex.assert_trees_all_equal(jax.device_get(moved), jax.device_get(original))
+            jax.tree.map(
+                np.testing.assert_array_equal, jax.device_get(moved), jax.device_get(original)
+            )
 
 
 def test_to_one_sharding(state, mesh):
@@ -41,7 +42,7 @@ def test_to_one_sharding(state, mesh):
     moved = state.to_device(rows)
     assert moved.square_avg["w"].sharding == moved.momentum.buf["b"].sharding == rows
     assert moved.count.sharding == moved.grad_avg["scale"].sharding == NamedSharding(mesh, P())
-    chex.assert_trees_all_equal(moved.to_record(), state.to_record())
+    jax.tree.map(np.testing.assert_array_equal, moved.to_record(), state.to_record())
 
 
 def test_to_a_sharding_for_each_parameter(state, params, mesh):

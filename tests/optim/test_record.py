@@ -7,7 +7,6 @@ import io
 import pathlib
 from typing import Any, NamedTuple
 
-import chex
 import flax
 import jax
 import jax.numpy as jnp
@@ -149,7 +148,7 @@ def test_a_container_that_cannot_be_rebuilt_still_resumes():
     assert list(restored.square_avg["1"]) == ["weight", "bias"]
     updates, after = optimizer.update(params, restored, params)
     assert_identical(updates, optimizer.update(params, state, params)[0])
-    chex.assert_trees_all_equal_structs(after, restored)
+    assert jax.tree.structure(after) == jax.tree.structure(restored)
 
 
 def through_flax(record, target, path):

@@ -34,6 +34,12 @@ def encode(name: str, array: np.ndarray, precision: str, *, exact: bool = False)
     return single.astype(jnp.bfloat16).view(np.uint16)[None]
 
 
+def fits(stored: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
+    """Whether `stored` has a shape that `encode` gives an array of this dtype and shape."""
+    shape += (2,) * (dtype.kind == "c")
+    return stored.shape in ([(1, *shape), (2, *shape)] if stored.dtype == np.uint16 else [shape])
+
+
 def decode(stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A new array of `dtype` with the values that `encode` stored."""
     if stored.dtype == np.uint16:

@@ -49,7 +49,7 @@ def step(
     def store(value: jax.Array, old: jax.Array, stream: int) -> jax.Array:
         if seed is None or old.dtype != jnp.bfloat16:
             return value.astype(old.dtype)
-        return rounding.round_to_bfloat16(value.astype(jnp.float32), rounding.derive(seed, stream))
+        return rounding.round_with_stream(value, seed, stream)
 
     # Each line reads the new, stored value of the slots before it, and the old value of its own
     # slot alone. Any other use of an old value makes XLA copy the donated buffer that holds it.

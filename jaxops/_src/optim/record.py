@@ -6,17 +6,16 @@ on the values in the state, so that any record can be the target when restoring 
 """
 
 import json
-import math
 import zlib
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxops._src import checks
 from jaxops._src.optim import encoding, structure
+from jaxops._src.optim import manifest as manifests
 from jaxops._src.optim.paths import PyTree
 
 VERSION = 1
@@ -30,9 +29,9 @@ def write(
     """Records `trees`, whose leaves are NumPy arrays. Entries in `exact` lose nothing at half."""
     checks.check_choice("precision", precision, ("half", "full", "double"))
     record: Record = {}
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, object] = {}
 
-    def describe(field: str) -> Any:
+    def describe(field: str) -> object:
         first = len(arrays)
 
         def add(array: np.ndarray) -> str:
@@ -47,41 +46,47 @@ def write(
     described = {field: describe(field) for field in trees}
     manifest = {"kind": kind, "precision": precision, "trees": described, "arrays": arrays}
     text = json.dumps(manifest, separators=(",", ":"))
+    manifests.parse(text.encode())  # A record that could not be opened must not be written.
     record["manifest"] = np.frombuffer(text.encode(), np.uint8).copy()
     checksums = np.array([_checksum(record[name]) for name in sorted(record)], np.uint32)
     return {"version": np.array(VERSION, np.int32), "checksums": checksums, **record}
 
 
-def read(kind: str, record: Any) -> dict[str, PyTree]:
-    """The trees in a record, with NumPy arrays as leaves."""
+def read(kind: str, record: Mapping[str, ArrayLike], fields: Collection[str]) -> dict[str, PyTree]:
+    """The trees in a record, which has at least `fields`, with NumPy arrays as leaves."""
     if not isinstance(record, Mapping):
         raise TypeError(f"record must be the dict from to_record, got {type(record).__name__}")
     _check_version(_entry(record, "version"))
+    text, checksums = _entry(record, "manifest"), _entry(record, "checksums")
+    if checksums.dtype != np.uint32 or _checksum(text) not in checksums:
+        raise _damaged("'manifest' does not match its checksum in 'checksums'")
     try:
-        manifest = json.loads(_entry(record, "manifest").tobytes())
-        stored = [name for name, array in manifest["arrays"].items() if math.prod(array["shape"])]
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
-        raise _damaged(f"its 'manifest' cannot be read ({error})") from None
-    _check_entries(record, stored)
-    if manifest["kind"] != kind:
+        found = manifests.parse(text.tobytes())
+    except ValueError as error:
+        raise _damaged(f"its 'manifest' cannot be read: {error}") from None
+    _check_entries(record, [name for name, (_, shape) in found.arrays.items() if all(shape)])
+    if found.kind != kind:
         raise ValueError(
-            f"record holds an {manifest['kind']}, not an {kind}; "
-            f"open it with {manifest['kind']}.from_record"
+            f"record holds an {found.kind}, not an {kind}; open it with {found.kind}.from_record"
         )
+    for field in set(fields) - found.trees.keys():
+        raise _damaged(f"its 'manifest' has no {field}")
 
     def read_leaf(name: str) -> np.ndarray:
-        array = manifest["arrays"][name]
-        dtype = jnp.dtype(array["dtype"])
+        dtype, shape = found.arrays[name]
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise ValueError(
                 f"record holds {dtype} state, which JAX would now round to 32 bits; first call "
                 "jax.config.update('jax_enable_x64', True)"
             )
-        if name not in record:
-            return np.zeros(array["shape"], dtype)
-        return encoding.decode(_entry(record, name), dtype)
+        if not all(shape):
+            return np.zeros(shape, dtype)
+        stored = _entry(record, name)
+        if not encoding.fits(stored, dtype, shape):
+            raise _damaged(f"{name!r} does not hold the {dtype}{list(shape)} of its 'manifest'")
+        return encoding.decode(stored, dtype)
 
-    return {field: structure.rebuild(tree, read_leaf) for field, tree in manifest["trees"].items()}
+    return {field: structure.rebuild(tree, read_leaf) for field, tree in found.trees.items()}
 
 
 def entry_name(field: str, leaf_number: int) -> str:
@@ -99,23 +104,26 @@ def _check_version(version: np.ndarray) -> None:
         )
 
 
-def _check_entries(record: Mapping[str, Any], stored: list[str]) -> None:
+def _check_entries(record: Mapping[str, ArrayLike], stored: list[str]) -> None:
     names = sorted([*stored, "manifest"])
     checksums = _entry(record, "checksums")
     if (checksums.dtype.name, checksums.shape) != ("uint32", (len(names),)):
         raise _damaged(f"its 'checksums' are not {len(names)} uint32 values, one for each entry")
     expected = dict(zip(names, checksums, strict=True))
-    for name in ("manifest", *stored):  # the manifest first: it says which others there should be
+    for name in names:
         if _checksum(_entry(record, name)) != expected[name]:
             raise _damaged(f"the values, shape or dtype of {name!r} do not match its checksum")
     for name in record.keys() - {*names, "version", "checksums"}:
         raise _damaged(f"it has an entry {name!r} that its manifest does not list")
 
 
-def _entry(record: Mapping[str, Any], name: str) -> np.ndarray:
+def _entry(record: Mapping[str, ArrayLike], name: str) -> np.ndarray:
     if name not in record:
         raise _damaged(f"it has no {name!r}")
-    array = np.asarray(record[name])
+    try:
+        array = np.asarray(record[name])
+    except (TypeError, ValueError):
+        raise _damaged(f"{name!r} is not an array") from None
     if array.dtype.kind not in "iuf":
         raise _damaged(f"{name!r} has dtype {array.dtype}, which no record uses")
     return array

@@ -4,6 +4,8 @@ Rounding to nearest drops every change below half a unit in the last place, so a
 decay near 1 stalls. Rounding up with a probability equal to the dropped fraction is unbiased.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator
 
 import jax
@@ -18,18 +20,35 @@ _GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
 def seeds(count: jax.Array) -> Iterator[jax.Array]:
     """The seeds of one step, one for each parameter that is rounded.
 
-    Each is a hash of the last. With the parameter's number as a constant instead, XLA would compile
-    a kernel for each parameter, and not one for each shape: ten times as long for 40 alike.
+    XLA compiles one kernel for all parameters of a shape only if no constant in it tells them
+    apart. It moves scalar constants into kernels but leaves arrays outside, so each parameter's
+    number is looked up in an array of two, at an index that XLA cannot know.
     """
-    seed = count.astype(jnp.uint32)
-    while True:
-        seed = _materialized(derive(seed, 0))
-        yield seed
+    seed = _materialized(_hash(count.astype(jnp.uint32)))
+    index = _materialized(seed & 1)
+    for number in itertools.count():
+        yield _offset(seed, np.random.SeedSequence(number).generate_state(2), index)
 
 
-def derive(seed: jax.Array, stream: int) -> jax.Array:
-    """A new seed for each `stream`, by MurmurHash3's finalizer."""
-    x = seed + np.uint32((stream + 1) * _GOLDEN % 2**32)
+# This and `round_with_stream` are jitted so that they are traced and lowered once for each shape,
+# and not once for each parameter.
+@jax.jit
+def _offset(seed: jax.Array, offsets: jax.Array, index: jax.Array) -> jax.Array:
+    return seed + lax.dynamic_index_in_dim(offsets, index, keepdims=False)
+
+
+@functools.partial(jax.jit, static_argnames="stream")
+def round_with_stream(value: jax.Array, seed: jax.Array, stream: int) -> jax.Array:
+    """Rounds to bfloat16. The slots of one parameter share a seed, and each has its own stream.
+
+    An odd multiplier keeps the seed uniform. A second hash would double the time to compile.
+    """
+    multiplier = np.uint32(pow(0x85EBCA6B, stream, 2**32))
+    return round_to_bfloat16(value.astype(jnp.float32), seed * multiplier)
+
+
+def _hash(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

@@ -40,7 +40,7 @@ class RmsPropMomentumState(NamedTuple):
     @classmethod
     def from_record(cls, record: Mapping[str, Any], *, device: Any = None) -> RmsPropMomentumState:
         """Reads what `to_record` returned; see `RmsPropState.from_record`."""
-        state = cls(records.read("RmsPropMomentumState", record)["buf"])
+        state = cls(records.read("RmsPropMomentumState", record, ["buf"])["buf"])
         return jax.device_put(state) if device is None else state.to_device(device)
 
 
@@ -122,10 +122,16 @@ class RmsPropState(NamedTuple):
         Raises:
             ValueError: The record is damaged, or from a newer version of jaxops.
         """
-        trees = records.read("RmsPropState", record)
+        trees = records.read("RmsPropState", record, ["count", "square_avg", "grad_avg"])
         momentum = RmsPropMomentumState(trees["buf"]) if "buf" in trees else None
         state = cls(trees["count"], trees["square_avg"], trees["grad_avg"], momentum)
         return jax.device_put(state) if device is None else state.to_device(device)
+
+
+jax.export.register_namedtuple_serialization(RmsPropState, serialized_name="jaxops.RmsPropState")
+jax.export.register_namedtuple_serialization(
+    RmsPropMomentumState, serialized_name="jaxops.RmsPropMomentumState"
+)
 
 
 def _to_host(tree: PyTree) -> PyTree:

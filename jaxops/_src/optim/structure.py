@@ -46,6 +46,8 @@ def rebuild(description: Any, read_leaf: Callable[[str], Any]) -> PyTree:
             node = _node(description["type"], ast.literal_eval(description["data"]), children)
             if _one_level(node)[0] == description["keys"]:
                 return node
+    if len(set(description["keys"])) < len(children):
+        raise ValueError("record has a container with two keys alike, so one child would be lost")
     return collections.OrderedDict(zip(description["keys"], children, strict=True))
 
 
