@@ -21,6 +21,12 @@ ACTIVATIONS = {
 }
 
 
+def named(activation):
+    """The options that select one of `ACTIVATIONS`."""
+    bound = 1.3 if activation in ("relu_x", "band_pass") else None
+    return {"activation": activation, "activation_bound": bound}
+
+
 def conv(x, kernel, stride=1, padding=0, dilation=1, groups=1, output_padding=None):
     """Channels last, with numeric padding. An `output_padding` makes it the transpose."""
     x, kernel = np.float64(x), np.float64(kernel)
@@ -49,20 +55,27 @@ def conv(x, kernel, stride=1, padding=0, dilation=1, groups=1, output_padding=No
 
 
 def draw_case(draw):
-    """A generator, channels-last `x` and `kernel`, and a geometry that `conv` above accepts."""
+    """A generator, channels-last `x` and `kernel`, and a geometry that `conv` above accepts.
+
+    Padding is often lopsided and wider than the window, and `x` is often sparse or all zeros.
+    """
     rng = np.random.default_rng(draw(st.integers(0, 10**6)))
     rank, transposed = draw(st.integers(1, 3)), draw(st.booleans())
     kinds = [(1, 3, 5), (1, 17, 21), (19, 1, 1), (3, 1, 2), (5, 4, 4), (3, 8, 8), (2, 3, 18)]
+    kinds += [(1, 16, 16), (1, 24, 64), (1, 64, 32), (2, 32, 16), (64, 1, 1)]
     groups, inputs, outputs = kinds[rng.integers(len(kinds))]
-    window, stride, dilation = (rng.integers(1, high, rank) for high in (5, 4, 3))
-    padding = rng.integers(0, 3, (rank, 2))
+    window, stride, dilation = (rng.integers(1, high, rank) for high in (6 - rank // 2, 4, 3))
+    span = (window - 1) * dilation + 1
+    widest = np.where(rng.random(rank) < 1.5 / (rank + 1), span + 3, 3)
+    padding = rng.integers(0, widest[:, None], (rank, 2)) * (rng.random((rank, 2)) < 0.7)
     geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    sizes = rng.integers(0, 6 if rank == 3 else 12, rank)
+    sizes = rng.integers(0, (40, 12, 5)[rank - 1], rank)
     if transposed:
         geometry["output_padding"] = rng.integers(0, np.maximum(stride, dilation))
         sizes += padding.sum(1) // stride + 2
     else:
-        sizes += (window - 1) * dilation + 1
+        sizes += np.maximum(span - 2 * padding.min(1), 1)
     x = normal(rng, rng.integers(1, 4), *sizes, groups * (outputs if transposed else inputs))
+    x *= rng.random((*x.shape[:-1], 1)) < rng.choice([1, 1, 1, 0.3, 0.05, 0])
     scale = (window.prod() * inputs) ** -0.5
     return rng, x, normal(rng, *window, inputs, groups * outputs, scale=scale), geometry

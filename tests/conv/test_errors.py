@@ -7,7 +7,7 @@ import jaxops
 
 Config = jaxops.CudnnConvBackendConfig
 X, KERNEL = np.zeros((2, 8, 8, 4), np.float32), np.zeros((3, 3, 4, 6), np.float32)
-Y = np.zeros((2, 8, 8, 6), np.float32)
+X8, Y = X.astype(np.int8), np.zeros((2, 8, 8, 6), np.float32)
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ Y = np.zeros((2, 8, 8, 6), np.float32)
         ({"x": X[..., :3]}, "x has 3 channels, but kernel reads 4"),
         ({"x": X.transpose(0, 3, 1, 2), "kernel": KERNEL.T}, "channels_first=True"),
         ({"kernel": KERNEL[:, :, :1], "groups": 4}, "groups=4 does not divide 6"),
-        ({"x": X.astype(np.int8)}, "both be int8"),
+        ({"x": X8}, "both be int8"),
         ({"x": X.astype(np.uint8)}, "x must be float"),
         ({"bias": np.zeros(4)}, r"bias must have shape \(6,\)"),
         ({"side_input": X}, r"side_input must have shape \(2, 8, 8, 6\)"),
@@ -36,7 +36,7 @@ Y = np.zeros((2, 8, 8, 6), np.float32)
         ({"config": Config(serialized_graph="x")}, "serialized_graph"),
         ({"config": Config(tensor_ops_enabled=False), "precision": "default"}, "contradicts"),
         ({"out_dtype": np.int8}, "out_dtype"),
-        ({"implementation": "native", "out_dtype": np.float16}, "lacks float16"),
+        ({"x": X8, "kernel": KERNEL.astype(np.int8), "implementation": "native"}, "lacks int8"),
     ],
 )
 def test_conv(changes, message):

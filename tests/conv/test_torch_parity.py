@@ -14,17 +14,19 @@ from tests.support import assert_close, implementations, normal, outputs_and_gra
 torch = pytest.importorskip("torch")
 
 
-def compare(rng, x, kernel, geometry, implementation):
+def compare(rng, x, kernel, geometry, implementation, activation="tanh"):
+    """ReLU is given a zero bias, so that blank regions land exactly on its kink."""
     transposed = "output_padding" in geometry
     name = f"conv{'_transpose' * transposed}{x.ndim - 2}d"
     bias = normal(rng, kernel.shape[1] * geometry.get("groups", 1) if transposed else len(kernel))
+    bias *= activation != "relu"
     tensors = [torch.tensor(np.float64(each), requires_grad=True) for each in (x, kernel, bias)]
-    expected = torch.tanh(getattr(torch.nn.functional, name)(*tensors, **geometry))
+    expected = getattr(torch, activation)(getattr(torch.nn.functional, name)(*tensors, **geometry))
     cotangent = normal(rng, *expected.shape)
     expected.backward(torch.tensor(np.float64(cotangent)))
     run = functools.partial(
         jaxops.conv_transpose if transposed else jaxops.conv,
-        activation="tanh",
+        activation=activation,
         channels_first=True,
         implementation=implementation,
         **geometry,
@@ -40,7 +42,8 @@ def test_random_geometries(implementation, data):
     geometry["padding"] = geometry["padding"].min(1)
     geometry = {name: np.array(value).tolist() for name, value in geometry.items()}
     x, kernel = np.moveaxis(x, -1, 1), np.moveaxis(kernel, (-1, -2), (0, 1))
-    compare(rng, np.ascontiguousarray(x), np.ascontiguousarray(kernel), geometry, implementation)
+    x, kernel = np.ascontiguousarray(x), np.ascontiguousarray(kernel)
+    compare(rng, x, kernel, geometry, implementation, "tanh" if x.all() else "relu")
 
 
 def test_a_ported_transposed_kernel_needs_no_flip(implementation):

@@ -61,7 +61,6 @@ def test_activations(activation, implementation):
     check(rng, x, kernel, {"padding": 1}, activation, implementation=implementation)
 
 
-@pytest.mark.parametrize("implementation", implementations("xla", "native"))
 @pytest.mark.parametrize(
     ("x", "kernel", "geometry"),
     [
@@ -77,6 +76,10 @@ def test_activations(activation, implementation):
         ((2, 8, 9, 42), (3, 3, 2, 42), {"groups": 21, "padding": 1, "stride": 2}),
         ((2, 8, 9, 40), (3, 3, 8, 40), {"groups": 5, "padding": 1}),
         ((2, 3, 2, 5), (2, 4, 5, 9), {"stride": 3, "padding": [(0, 1), (9, 4)]}),
+        ((2, 16, 16), (3, 16, 16), {"padding": [(4, 0)]}),
+        ((2, 40, 24), (5, 24, 24), {"padding": [(4, 1)], "stride": 2}),
+        ((2, 16, 16), (3, 16, 16), {"padding": [(4, 0)], "output_padding": 0}),
+        ((2, 9, 12, 16), (3, 2, 16, 16), {"padding": [(2, 0), (0, 5)], "stride": (4, 1)}),
         ((1, 1000, 1), (300, 1, 70), {"stride": 64}),
         ((1, 7, 5), (70, 1, 5), {"stride": 32, "padding": 3, "output_padding": 2}),
     ],
@@ -88,11 +91,12 @@ def test_each_kind_of_shape(x, kernel, geometry, implementation):
     check(rng, normal(rng, *x), kernel, geometry, "none", implementation=implementation)
 
 
-@pytest.mark.parametrize("implementation", ["reference", "xla"])
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(jnp.bfloat16, 8e-3), (jnp.float16, 1e-3), (np.float64, 1e-12)]
 )
 def test_dtypes(dtype, tolerance, implementation):
+    if dtype == np.float64 and implementation == "native":
+        pytest.skip("the kernels compute in float32")
     rng = np.random.default_rng(0)
     x, kernel = normal(rng, 2, 9, 6, dtype=dtype), normal(rng, 3, 3, 8, dtype=dtype)
     with jax.enable_x64(dtype == np.float64):

@@ -1,74 +1,100 @@
-"""The ten activations, and their slopes as functions of their outputs."""
+"""The activations. Each is written once, here: the CUDA kernels are given its translation."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxops._src.conv.cudnn.activation_mode import ActivationMode as Mode
+_TANH_SCALE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u), which cancels less
+
+# These multiply `z` by a gate that rises from 0 to 1.
+_GATED: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu_exact": lambda z: jax.nn.gelu(z, approximate=False),
+    "gelu_tanh": lambda z: z * lax.logistic(z * (_TANH_SCALE + 0.044715 * _TANH_SCALE * z * z)),
+    "hardswish": lambda z: z * (_clamp(z + 3, 0, 6) * (1 / 6)),
+    "silu": lambda z: z * lax.logistic(z),
+}
+# Every gate is exactly 0 or 1 this far out. Stopping here keeps 0 * inf out of values and slopes.
+_FAR = 1000.0
+
+BEYOND_XLA = ("gelu_tanh", "hardswish", "silu")  # the names that `ActivationMode` lacks
 
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """A mode, with the X of `RELU_X` and `BAND_PASS`, or the slope of `LEAKY_RELU`."""
+    """A name, with the X of "relu_x" and "band_pass", or the slope of "leaky_relu"."""
 
-    mode: Mode = Mode.NONE
+    name: str = "none"
     parameter: float = 0.0
 
     @property
-    def bounds(self) -> tuple[float, float] | None:
-        """The range of the modes that clamp."""
-        return {
-            Mode.RELU: (0.0, math.inf),
-            Mode.RELU6: (0.0, 6.0),
-            Mode.RELU_X: (0.0, self.parameter),
-            Mode.BAND_PASS: (-self.parameter, self.parameter),
-        }.get(self.mode)
+    def is_identity(self) -> bool:
+        """Whether there is no activation."""
+        return self.name == "none"
 
-    def output_tells_slope(self, dtype: Any) -> bool:
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The range of those that clamp."""
+        return {
+            "relu": (0.0, math.inf),
+            "relu6": (0.0, 6.0),
+            "relu_x": (0.0, self.parameter),
+            "band_pass": (-self.parameter, self.parameter),
+        }.get(self.name)
+
+    def output_tells_slope(self, dtype: np.dtype) -> bool:
         """Whether the input need not be kept. Half precision rounds a flat curve's slope away.
 
         ELU in float16 accepts that, as cuDNN does, since keeping the input would unfuse it.
         """
-        flat = self.mode in (Mode.SIGMOID, Mode.TANH) or (
-            self.mode == Mode.ELU and dtype != jnp.float16
-        )
-        monotonic = self.mode != Mode.GELU_EXACT and self.parameter >= 0
+        flat = self.name in ("sigmoid", "tanh") or (self.name == "elu" and dtype != jnp.float16)
+        monotonic = self.name not in _GATED and self.parameter >= 0
         return monotonic and not (flat and dtype.itemsize == 2)
 
     def __call__(self, z: jax.Array) -> jax.Array:
         """Applies it, in the forms that XLA's cuDNN rewriter recognises."""
-        if self.mode == Mode.RELU:
+        if self.name == "relu":
             return jax.nn.relu(z)
         if self.bounds:
-            low, high = (jnp.asarray(each, z.dtype) for each in self.bounds)
-            return lax.clamp(low, z, high)
-        if self.mode == Mode.ELU:
+            return _clamp(z, *self.bounds)
+        if self.name == "elu":
             return jnp.where(z > 0, z, jnp.expm1(z))
-        if self.mode == Mode.LEAKY_RELU:
+        if self.name == "leaky_relu":
             return jnp.where(z > 0, z, z * self.parameter)
-        if self.mode == Mode.GELU_EXACT:
-            return jax.nn.gelu(z, approximate=False)
-        if self.mode == Mode.SIGMOID:
-            return jax.nn.sigmoid(z)
-        return jnp.tanh(z) if self.mode == Mode.TANH else z
+        if self.name in _GATED:
+            return _GATED[self.name](jnp.where(z < -_FAR, -_FAR, z))
+        if self.name == "sigmoid":
+            return lax.logistic(z)
+        return jnp.tanh(z) if self.name == "tanh" else z
 
     def differentiable(self, z: jax.Array) -> jax.Array:
-        """As calling it, but safe for `jax.grad`, where ELU's unused branch would overflow."""
-        return jax.nn.elu(z) if self.mode == Mode.ELU else self(z)
+        """As calling it, but safe for `jax.grad`, where a large `z` would overflow a slope."""
+        if self.name in _GATED:
+            return jnp.where(z > _FAR, z, self(jnp.where(z > _FAR, _FAR, z)))
+        return jax.nn.elu(z) if self.name == "elu" else self(z)
+
+    def gradient_from_input(self, z: jax.Array, dy: jax.Array) -> jax.Array:
+        """The gradient of `z`."""
+        dz: jax.Array = jax.vjp(self.differentiable, z.astype(dy.dtype))[1](dy)[0]
+        return dz
 
     def backward(self, kept: jax.Array, dy: jax.Array) -> jax.Array:
         """The gradient of the input. `kept` is the output if that tells, or else the input."""
         if not self.output_tells_slope(kept.dtype):
-            return jax.vjp(self.differentiable, kept.astype(dy.dtype))[1](dy)[0]
-        if self.mode == Mode.RELU:
+            return self.gradient_from_input(kept, dy)
+        if self.name == "relu":
             return jnp.where(kept > 0, dy, 0)
-        if self.bounds:  # compared in the output's dtype, to which a bound was rounded
+        if self.bounds:  # The comparison is in the output's dtype, to which a bound was rounded.
             return jnp.where((kept > self.bounds[0]) & (kept < self.bounds[1]), dy, 0)
         y = kept.astype(dy.dtype)
-        if self.mode in (Mode.ELU, Mode.LEAKY_RELU):
-            return jnp.where(y > 0, dy, dy * (y + 1 if self.mode == Mode.ELU else self.parameter))
-        return dy * (y * (1 - y) if self.mode == Mode.SIGMOID else 1 - y * y)
+        if self.name in ("elu", "leaky_relu"):
+            return jnp.where(y > 0, dy, dy * (y + 1 if self.name == "elu" else self.parameter))
+        return dy * (y * (1 - y) if self.name == "sigmoid" else 1 - y * y)
+
+
+def _clamp(z: jax.Array, low: float, high: float) -> jax.Array:
+    return lax.clamp(jnp.asarray(low, z.dtype), z, jnp.asarray(high, z.dtype))

@@ -125,12 +125,14 @@ def _check_activation(config: CudnnConvBackendConfig, bound: Any) -> Activation:
     if mode in (ActivationMode.RELU_X, ActivationMode.BAND_PASS):
         if bound is None:
             raise ValueError(f"activation {mode.name} needs its X: pass activation_bound")
-        return Activation(mode, checks.as_float("activation_bound", bound, 0))
+        return Activation(mode.name.lower(), checks.as_float("activation_bound", bound, 0))
     if bound is not None:
         raise ValueError(
             f"activation_bound is for RELU_X and BAND_PASS, not {mode.name}; remove it"
         )
-    return Activation(mode, config.leakyrelu_alpha if mode == ActivationMode.LEAKY_RELU else 0.0)
+    return Activation(
+        mode.name.lower(), config.leakyrelu_alpha if mode == ActivationMode.LEAKY_RELU else 0.0
+    )
 
 
 def _check_precision(precision: Any, config: CudnnConvBackendConfig) -> lax.Precision | None:

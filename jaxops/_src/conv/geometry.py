@@ -32,6 +32,16 @@ class Dim(NamedTuple):
         count = (self.size + self.low + self.high - self.span) // self.stride + 1
         return max(count, 0) if isinstance(count, int) else count
 
+    @property
+    def reach(self) -> int:
+        """The extent of the padded input that the windows cover."""
+        return (self.out - 1) * self.stride + self.span
+
+    @property
+    def exact_high(self) -> int:
+        """The high padding that the last window just reaches."""
+        return self.reach - self.size - self.low
+
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
@@ -53,6 +63,20 @@ class Geometry:
     def padding(self) -> tuple[tuple[int, int], ...]:
         """`(low, high)` for each dimension."""
         return tuple((dim.low, dim.high) for dim in self.dims)
+
+    @property
+    def adjoint(self) -> "Geometry":
+        """The transpose, as a convolution over the features with zeros for the stride between."""
+        dims = (
+            dim._replace(
+                size=(dim.out - 1) * dim.stride + 1,
+                stride=1,
+                low=dim.span - 1 - dim.low,
+                high=dim.span - 1 - dim.exact_high,
+            )
+            for dim in self.dims
+        )
+        return Geometry(tuple(dims), self.groups)
 
 
 def resolve(

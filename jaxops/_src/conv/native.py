@@ -12,21 +12,34 @@ from jax import lax
 from jaxops._src.backend.target import Target
 from jaxops._src.conv import passes, transposing
 from jaxops._src.conv.activations import Activation
-from jaxops._src.conv.cudnn.activation_mode import ActivationMode as Mode
 from jaxops._src.conv.geometry import Dim, Geometry
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
 from jaxops._src.cpu import library
 
-# Activation::Kind in cpu/math/activation.h, where 1 clamps.
-_KINDS = {Mode.NONE: 0, Mode.LEAKY_RELU: 2, Mode.ELU: 3, Mode.SIGMOID: 4, Mode.TANH: 5}
+# Activation::Kind in cpu/math/epilogue.h, where 1 clamps.
+_KINDS = {"none": 0, "leaky_relu": 2, "elu": 3, "sigmoid": 4, "tanh": 5}
+_FEWEST_TO_WIDEN = 256
 
 
 def lacks(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
-    """The kernels are float32 only."""
-    for dtype in (*(each.dtype for each in jax.tree.leaves(args)), spec.out_dtype):
-        if dtype != "float32":
-            return f"{dtype} (it is float32 only)"
+    """The kernels compute in float32, to which half precision is widened."""
+    for dtype in (args.x.dtype, spec.out_dtype):
+        if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+            return f"{dtype} (it computes in float32)"
     return None
+
+
+def slower(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
+    """Widening is a pass of its own here, where "xla" makes it part of the next."""
+    if args.x.dtype != jnp.float32 and args.x.size * spec.geometry.taps < _FEWEST_TO_WIDEN:
+        return f"converting so little {args.x.dtype} costs more than the kernel saves"
+    return None
+
+
+def _widened(spec: ConvSpec, args: ConvArgs) -> jax.Array:
+    args = jax.tree.map(lambda array: array.astype(jnp.float32), args)
+    wide = dataclasses.replace(spec, out_dtype=jnp.dtype(jnp.float32))
+    return _fused(wide, args).astype(spec.out_dtype)
 
 
 def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
@@ -60,7 +73,8 @@ def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
 
 
 def _kernel_gradient(spec: ConvSpec, image: jax.Array, features: jax.Array) -> jax.Array:
-    inputs, outputs = image.shape[-1], features.shape[-1]
+    image, inputs, outputs = image.astype(jnp.float32), image.shape[-1], features.shape[-1]
+    features = features.astype(jnp.float32)
     if copies := _small_multiplier(spec.geometry, inputs, outputs):
         return _kernel_gradient(
             _with_groups(spec, outputs), jnp.repeat(image, copies, -1), features
@@ -89,7 +103,9 @@ def _swap_axes(array: jax.Array) -> jax.Array:
 
 
 def _epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    if not spec.activation.output_tells_slope(dy.dtype):
+    dy = dy.astype(jnp.float32)
+    tells = spec.activation.output_tells_slope(spec.out_dtype)
+    if kept is not None and not (tells and kept.dtype == jnp.float32):
         dy, kept = spec.activation.backward(kept, dy), None
     activation = _activation(Activation() if kept is None else spec.activation)
     results = [None if kept is None else dy.shape, dy.shape[-1:]]
@@ -100,7 +116,7 @@ def _epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Ar
 
 def _activation(activation: Activation) -> dict[str, float]:
     a, b = activation.bounds or (activation.parameter, 0.0)
-    kind = 1 if activation.bounds else _KINDS[activation.mode]
+    kind = 1 if activation.bounds else _KINDS[activation.name]
     return {"activation": kind, "activation_a": a, "activation_b": b}
 
 
@@ -118,4 +134,4 @@ def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> dict[str, i
     }
 
 
-KERNELS = passes.Kernels(_fused, _kernel_gradient, _epilogue_gradient, swap_axes=_swap_axes)
+KERNELS = passes.Kernels(_widened, _kernel_gradient, _epilogue_gradient, swap_axes=_swap_axes)

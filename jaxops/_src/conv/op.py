@@ -24,6 +24,7 @@ def _implementation(
     backend: Backend,
     kernels: Callable[[Target], passes.Kernels],
     lacks: Objection[ConvSpec, ConvArgs] = no_objection,
+    slower: Objection[ConvSpec, ConvArgs] = no_objection,
 ) -> Implementation[ConvSpec, ConvArgs]:
     def forward(spec: ConvSpec, target: Target, args: ConvArgs, wanted: Any) -> Any:
         return passes.forward(kernels(target), spec, args, wanted)
@@ -33,7 +34,7 @@ def _implementation(
     ) -> ConvArgs:
         return passes.backward(kernels(target), spec, args, wanted, saved, cotangents[0])
 
-    return Implementation(backend, forward, backward, lacks)
+    return Implementation(backend, forward, backward, lacks, slower)
 
 
 def _tangent(spec: ConvSpec, args: ConvArgs, dots: Any) -> Arrays:
@@ -62,7 +63,7 @@ CONV: Op[ConvSpec, ConvArgs] = Op(
     "conv",
     reference.fused_conv,
     (
-        _implementation(NATIVE, lambda _: native.KERNELS, native.lacks),
+        _implementation(NATIVE, lambda _: native.KERNELS, native.lacks, native.slower),
         _implementation(XLA, xla.for_target),
     ),
     tangent=_tangent,

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._src.conv import reference, transposing
+from jaxops._src.conv import bare, transposing
 from jaxops._src.conv.geometry import Dim, Geometry
 
 _UNROLLED_TAPS = 64  # past this many, a loop over the taps keeps compile time flat
@@ -30,15 +30,13 @@ def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Arra
         return _per_group(forward, geometry, image, kernel)
     if geometry.taps == 1:
         return jnp.tensordot(_window(geometry, image)(0), kernel.reshape(kernel.shape[-2:]), 1)
-    if not jnp.issubdtype(image.dtype, jnp.floating):  # XLA has fast integer products only
-        return jnp.tensordot(_patches(geometry, image), lax.collapse(kernel, 0, -1), 1)
     if len(geometry.dims) == 3 and geometry.dims[0].window <= _UNROLLED_TAPS:
         planar, planes = _planes(geometry, image)
         total = functools.reduce(
             jnp.add, (forward(planar, *pair) for pair in zip(planes, kernel, strict=True))
         )
         return total.reshape(image.shape[0], *geometry.each("out"), kernel.shape[-1])
-    return reference.forward(geometry, image, kernel, None)
+    return bare.forward(geometry, image, kernel)
 
 
 def transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -57,7 +55,7 @@ def kernel_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -
     if groups > 1:
         return _per_group(kernel_gradient, geometry, image, features)
     if geometry.taps == 1:
-        product = jnp.tensordot(_patches(geometry, image), features, (leading, leading))
+        product = jnp.tensordot(_window(geometry, image)(0), features, (leading, leading))
         return product.reshape(*window, inputs, features.shape[-1])
     if len(geometry.dims) == 3 and window[0] <= _UNROLLED_TAPS:
         planar, planes = _planes(geometry, image)
@@ -66,11 +64,11 @@ def kernel_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -
         )
     # A convolution over the batch, with the features as its kernel.
     dims = tuple(
-        Dim(dim.size, dim.out, dim.dilation, dim.stride, dim.low, _exact_high(dim))
+        Dim(dim.size, dim.out, dim.dilation, dim.stride, dim.low, dim.exact_high)
         for dim in geometry.dims
     )
     image, features = image.swapaxes(0, -1), jnp.moveaxis(features, 0, -2)
-    return jnp.moveaxis(reference.forward(Geometry(dims), image, features, None), 0, -2)
+    return jnp.moveaxis(bare.forward(Geometry(dims), image, features), 0, -2)
 
 
 def _per_group(
@@ -110,14 +108,9 @@ def _planes(geometry: Geometry, image: jax.Array) -> tuple[Geometry, list[jax.Ar
     return Geometry(tuple(plane)), [lax.collapse(at(tap), 0, 2) for tap in range(depth.window)]
 
 
-def _patches(geometry: Geometry, image: jax.Array) -> jax.Array:
-    return jnp.concatenate(list(map(_window(geometry, image), range(geometry.taps))), axis=-1)
-
-
 def _window(geometry: Geometry, image: jax.Array) -> Callable[[Any], jax.Array]:
     """A function from a tap's number, static or traced, to what that tap reads."""
-    padding = [(dim.low, _exact_high(dim), 0) for dim in geometry.dims]
-    padded = lax.pad(image, jnp.zeros((), image.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
+    padded = bare.padded(geometry, image)[0]
     extents = [(dim.out - 1) * dim.stride + 1 for dim in geometry.dims]
     sizes, strides = (image.shape[0], *extents, image.shape[-1]), (1, *geometry.each("stride"), 1)
 
@@ -132,8 +125,3 @@ def _window(geometry: Geometry, image: jax.Array) -> Callable[[Any], jax.Array]:
         return lax.slice(block, [0] * image.ndim, sizes, strides)
 
     return at
-
-
-def _exact_high(dim: Dim) -> int:
-    """The high padding that the last window just reaches."""
-    return (dim.out - 1) * dim.stride + dim.span - dim.size - dim.low

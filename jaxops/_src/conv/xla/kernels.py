@@ -8,12 +8,10 @@ import jax.numpy as jnp
 
 from jaxops._src import checks
 from jaxops._src.backend.target import Target
-from jaxops._src.conv import passes, reference, transposing
+from jaxops._src.conv import bare, passes, transposing
 from jaxops._src.conv.layout import Layout
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
-from jaxops._src.conv.xla import formulations
-
-_EXACT_IN_FLOAT32 = 2**24 // 128**2  # products of int8 that float32 can add without rounding
+from jaxops._src.conv.xla import formulations, integers
 
 
 def for_target(target: Target) -> passes.Kernels:
@@ -22,12 +20,14 @@ def for_target(target: Target) -> passes.Kernels:
 
 
 def _cpu_fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
-    wide = exact = checks.accumulator_dtype(args.x.dtype, args.kernel.dtype, spec.out_dtype)
+    wide = checks.accumulator_dtype(args.x.dtype, args.kernel.dtype, spec.out_dtype)
     terms = spec.geometry.taps * args.x.shape[-1] // spec.geometry.groups
-    if args.x.dtype == jnp.int8 and terms > _EXACT_IN_FLOAT32:
-        exact = jnp.dtype(jnp.int32)
-    operands = spec.geometry, args.x.astype(exact), args.kernel.astype(exact)
-    total = (formulations.transposed if spec.transposed else formulations.forward)(*operands)
+    if args.x.dtype == jnp.int8 and terms > integers.EXACT_IN_FLOAT32:
+        exact = integers.transposed if spec.transposed else integers.forward
+        total = exact(spec.geometry, args.x, args.kernel)
+    else:
+        convolve = formulations.transposed if spec.transposed else formulations.forward
+        total = convolve(spec.geometry, args.x.astype(wide), args.kernel.astype(wide))
     return passes.epilogue(spec, total.astype(wide), args)
 
 
@@ -43,22 +43,20 @@ def _accelerator_fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
     result = jnp.float32 if spec.out_dtype == jnp.int8 else spec.out_dtype
     dtype = checks.common_dtype(args.kernel.dtype, result)
     operands = spec.geometry, args.x.astype(dtype), args.kernel.astype(dtype)
-    bare = reference.transposed if spec.transposed else reference.forward
-    return passes.epilogue(spec, bare(*operands, spec.precision, spec.channels_first), args)
+    convolve = bare.transposed if spec.transposed else bare.forward
+    return passes.epilogue(spec, convolve(*operands, spec.precision, spec.channels_first), args)
 
 
 def _integer_total(spec: ConvSpec, args: ConvArgs) -> jax.Array:
     wide = checks.accumulator_dtype(spec.out_dtype)
     if not spec.transposed:
-        options: Any = (spec.precision, spec.channels_first)
-        total = reference.forward(
-            spec.geometry, *args[:2], *options, preferred_element_type="int32"
-        )
+        options = spec.precision, spec.channels_first, jnp.int32
+        total = bare.forward(spec.geometry, args.x, args.kernel, *options)
         return total.astype(wide)
 
     def forward(geometry: Any, image: jax.Array, kernel: jax.Array) -> jax.Array:
-        bare = dataclasses.replace(spec, geometry=geometry, transposed=False, channels_first=False)
-        return _integer_total(bare, ConvArgs(image, kernel, None, None))
+        plain = dataclasses.replace(spec, geometry=geometry, transposed=False, channels_first=False)
+        return _integer_total(plain, ConvArgs(image, kernel, None, None))
 
     # cuDNN has integer convolutions in the forward direction only.
     layout = Layout(spec.channels_first)
@@ -79,7 +77,7 @@ def _accelerator_kernel_gradient(
 
     def forward(kernel: jax.Array) -> jax.Array:
         options = spec.precision, spec.channels_first
-        return reference.forward(geometry, image.astype(dtype), kernel, *options)
+        return bare.forward(geometry, image.astype(dtype), kernel, *options)
 
     kernel = jax.ShapeDtypeStruct(shape, dtype)
     return jax.linear_transpose(forward, kernel)(features.astype(dtype))[0]

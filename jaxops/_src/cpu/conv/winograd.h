@@ -9,6 +9,7 @@
 
 #include "conv/convolution.h"
 #include "conv/winograd_transforms.h"
+#include "conv/winograd_zeros.h"
 #include "math/outer_sum.h"
 
 namespace jaxops::JAXOPS_ISA::winograd {
@@ -96,8 +97,8 @@ inline void transform_kernel(const Pool& pool, const Convolution& conv, const Op
   const int workers = pool.workers_for(16.0 * kPoints * depth * columns);
   const int64_t blocks = ceil_div(depth, kLanes);
   parallel_for(
-      pool, workers,
-      ceil_div(columns, kPanel) * blocks, [&](int64_t task, int) __attribute__((flatten)) {
+      pool, workers, ceil_div(columns, kPanel) * blocks,
+      [&](int64_t task, int) __attribute__((flatten)) {
         const int64_t row = task % blocks * kLanes, rows = std::min<int64_t>(kLanes, depth - row),
                       first = task / blocks * kTileVectors;
         alignas(64) float staged[9 * kLanes * kPanel];
@@ -151,6 +152,12 @@ inline bool convolve(const Pool& pool, const Convolution& conv, const Operands& 
     tiles.read<Image>(source, block, {0, depth}, inputs[worker], in_step, line);
     const float* pointers[kBlock];
     for (int64_t i = 0; i < kBlock; ++i) pointers[i] = inputs[worker] + i * line;
+    Window windows[kBlock];
+    for (int64_t i = 0; i < block.size(); ++i) {
+      int64_t places[kPoints];
+      tiles.locate<6>(source, block.begin + i, places);
+      windows[i].set(source.data, places, depth);
+    }
     Vec probe{};
     for (int64_t column = slice.begin; column < slice.end; column += kPanel) {
       const int64_t vector = column / kLanes, vectors = kernels[0].panel_vectors(vector);
@@ -164,10 +171,15 @@ inline bool convolve(const Pool& pool, const Convolution& conv, const Operands& 
         tiles.locate<4>(result, block.begin + i, places);
         for (int64_t c = 0; c < vectors * kLanes; c += kLanes) {
           const float* from = products[worker] + i * kPanel + c;
-          Vec y[16][1];
-          transform<Result>([&](int p) { return load(from + p * out_step); },
-                            [&](int p, Vec v) { y[p][0] = v; });
+          Vec y[16][1], energy[2] = {};
+          const auto read = [&](int p) __attribute__((always_inline)) {
+            const Vec value = load(from + p * out_step);
+            energy[p / 6 % 2] += value * value;
+            return value;
+          };
+          transform<Result>(read, [&](int p, Vec v) { y[p][0] = v; });
           probe += 0 * ((y[0][0] + y[3][0]) + (y[12][0] + y[15][0]));  // together they see all 36
+          windows[i].restore_zeros(y, energy[0] + energy[1], conv, operands, column + c);
           if (places[15] >= 0) {
             operands.epilogue.finish(y, places, column + c, columns - column - c);
             continue;

@@ -1,0 +1,126 @@
+"""Exact zeros, the edges of each dtype, and sizes at which int8 needs care."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.conv import oracle
+from tests.support import assert_close, normal, outputs_and_gradients
+
+
+def blank_cases(rng):
+    """Inputs and 3 x 3 kernels, large enough for Winograd's method, with many sums of exactly 0."""
+    x, kernel = normal(rng, 4, 32, 30, 35), normal(rng, 3, 3, 35, 35)
+    patch, identity, masked = np.zeros_like(x), np.zeros_like(kernel), kernel.copy()
+    patch[:, 9:13, 6:10] = x[:, 9:13, 6:10]
+    identity[1, 1], masked[2], masked[1, 1:] = np.eye(35), 0, 0
+    scattered = x * (rng.random((4, 32, 30, 1)) < 0.1)
+    return [(patch, kernel), (0 * x, kernel), (np.maximum(x, 0), identity), (scattered, masked)]
+
+
+@pytest.mark.parametrize("extra", [{}, {"output_padding": 0}])
+def test_exact_zeros_stay_exact(extra, implementation):
+    function = jaxops.conv_transpose if extra else jaxops.conv
+
+    @jax.jit
+    def run(x, kernel):
+        def total(bias):
+            y = function(x, kernel, bias, activation="relu", implementation=implementation)
+            return y.sum(), y
+
+        return jax.grad(total, has_aux=True)(jnp.zeros(35))
+
+    for x, kernel in blank_cases(np.random.default_rng(0)):
+        (dbias, y), z = run(x, kernel), oracle.conv(x, kernel, padding=1, **extra)
+        assert not np.asarray(y)[z == 0].any()
+        assert_close((y, dbias), (np.maximum(z, 0), (z > 0).sum((0, 1, 2))), 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+def test_every_activation_has_its_limits_when_the_sum_overflows(dtype, implementation):
+    largest = float(jnp.finfo(dtype).max)
+    x = jnp.array([-largest, -largest / 4, largest / 4, largest], dtype).reshape(1, 4, 1)
+
+    def run(x):
+        kernel = jnp.full((1, 1, 1), 2, dtype)
+        options = {"implementation": implementation}
+        return {name: jaxops.conv(x, kernel, **oracle.named(name), **options) for name in names}
+
+    @jax.jit
+    def slopes(x):
+        return {name: jax.grad(lambda x, at=name: run(x)[at].sum())(x) for name in names}
+
+    names, far = list(oracle.ACTIVATIONS), np.array([-1e3, -1e3, 1e3, 1e3])
+    ys, dxs = jax.jit(run)(x), slopes(x)
+    for name, exact in oracle.ACTIVATIONS.items():
+        with np.errstate(over="ignore"):
+            slope = exact(far + 1) - exact(far)
+            value = np.where(slope == 0, exact(far), slope * 2 * np.float64(x).ravel())
+        assert_close(dxs[name].ravel(), 2 * slope, 1e-2, floor=1e-2)
+        assert_close(ys[name].ravel()[1:3], value[1:3], 1e-2)
+        flat = slope == 0
+        assert_close(np.asarray(ys[name]).ravel()[flat], value[flat], 1e-2, floor=1e-2)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e36])
+def test_tiny_and_huge_input(scale, implementation):
+    rng = np.random.default_rng(0)
+    x, kernel = normal(rng, 2, 24, 24, 32, scale=scale), normal(rng, 3, 3, 32, 32, scale=0.06)
+    y = jaxops.conv(x, kernel, implementation=implementation)
+    assert_close(y, oracle.conv(x, kernel, padding=1), 2e-5)
+
+
+@pytest.mark.parametrize("function", [jaxops.conv, jaxops.conv_transpose])
+def test_oversized_padding_survives_export_and_second_derivatives(function):
+    rng = np.random.default_rng(0)
+    x, kernel = normal(rng, 2, 16, 16), normal(rng, 3, 16, 16, scale=0.2)
+
+    def train(x, kernel, implementation=None):
+        options = {"padding": [(4, 0)], "activation": "tanh", "implementation": implementation}
+        run = functools.partial(function, **options)
+        return outputs_and_gradients(run, (x, kernel), run(x, kernel))
+
+    portable = jax.export.export(jax.jit(train), platforms=["cpu", "cuda"])(x, kernel)
+    assert_close(portable.call(x, kernel), train(x, kernel, "reference"), 2e-5)
+
+    def total(x):
+        return sum(jnp.sum(each**2) for each in train(x, kernel)[1])
+
+    direction = jax.jit(jax.grad(total))(x)
+    step = 1e-2 * direction / jnp.linalg.norm(direction)
+    change = jax.jit(total)(x + step) - jax.jit(total)(x - step)
+    assert_close(change, 2 * jnp.vdot(direction, step), 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "geometry"),
+    [
+        ((1, 1100, 2), (1025, 2, 3), {"padding": [(7, 0)], "stride": 2}),
+        ((2, 9, 8, 134), (5, 4, 67, 6), {"padding": 2, "groups": 2, "dilation": (2, 1)}),
+        ((1, 40, 45, 2), (35, 37, 1, 2), {"padding": 1, "groups": 2}),
+        ((1, 2051, 350), (3, 350, 520), {"padding": 1}),
+    ],
+)
+def test_long_int8_sums_are_exact(x, kernel, geometry):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.integers(-128, -100, shape, np.int8) for shape in (x, kernel))
+    expected = np.float32(oracle.conv(x, kernel, **geometry))
+    np.testing.assert_array_equal(jaxops.conv(x, kernel, **geometry), expected, strict=True)
+
+
+def lowered(dtype, x, kernel):
+    return jax.jit(jaxops.conv).lower(*(jax.ShapeDtypeStruct(each, dtype) for each in (x, kernel)))
+
+
+def test_int8_needs_less_scratch_than_its_result():
+    memory = lowered(jnp.int8, (8, 112, 112, 64), (7, 7, 64, 64)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes
+
+
+def test_an_int8_program_does_not_grow_with_the_taps():
+    short, long = (lowered(jnp.int8, (1, 9000, 4), (n, 4, 4)).as_text() for n in (513, 4097))
+    assert long.count("\n") <= 1.1 * short.count("\n")
