@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 SANITIZED := build/sanitized/runner
+IN_PLACE := jaxops/_src/libjaxops_cpu.so
+OLDEST_JAX := 0.10.2
 CPP := CMakeLists.txt $(shell find jaxops/_src -name '*.cc' -o -path '*/cpu/*.h')
 # The value tests of the three families, on the C++ kernels.
 KERNEL_TESTS := -m "native and not slow" tests/conv tests/losses tests/rnn
@@ -10,11 +12,11 @@ RUNNER_TESTS := -m "native and not slow" -k "not one_trip" \
 	tests/conv/test_values.py tests/losses/test_softmax.py tests/rnn/test_values.py
 
 .PHONY: help demo test test-isas test-sanitizers test-aarch64 test-accelerators test-slow \
-	test-notebooks test-installs lint notebooks benchmark gpu torch
+	test-accelerators-newest wheel test-notebooks test-installs lint notebooks benchmark gpu torch
 .PRECIOUS: .venv/with-%
 
 help:
-	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 20
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 26
 
 demo: .venv/with-examples ## train a model that reads lines of handwritten digits
 	$(BIN)/python examples/read_digits.py
@@ -44,17 +46,29 @@ test-aarch64: .venv/with-test ## the kernels on Arm, emulated; needs g++-aarch64
 		$(PYTEST) $(RUNNER_TESTS)
 
 test-accelerators: .venv-accelerators/ready ## compile for a described H100 and TPU v5e (Linux)
+	$(MAKE) --no-print-directory $(IN_PLACE) PYTHON=.venv-accelerators/bin/python
 	tests/accelerators/run.sh .venv-accelerators/bin/python -q
 
-test-slow: .venv/with-test ## more than 2^31 logits; needs 20 GiB of memory
+test-accelerators-newest: .venv-accelerators-newest/ready ## the same on the newest jax with a CUDA plugin
+	$(MAKE) --no-print-directory $(IN_PLACE) PYTHON=.venv-accelerators-newest/bin/python
+	tests/accelerators/run.sh .venv-accelerators-newest/bin/python -q
+
+test-slow: .venv/with-test ## long fuzzing, and more than 2^31 logits; needs 20 GiB of memory
 	$(BIN)/python -m pytest -q -m slow
 
 test-notebooks: .venv/with-examples .venv/with-notebooks .venv/with-torch ## execute the notebooks
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute \
 		--output-dir build/notebooks notebooks/*.ipynb
 
-test-installs: ## install from a wheel and a git URL, with and without a compiler
+test-installs: wheel ## install from that wheel and from source, on the oldest and newest Python
 	tests/installs.sh $(PYTHON)
+
+wheel: build/packaging/ready ## the sdist and a manylinux wheel in build/dist, checked for an index
+	rm -rf build/dist build/plain
+	build/packaging/bin/python -m build --outdir build/plain . > build/wheel.log
+	PATH="$(CURDIR)/build/packaging/bin:$$PATH" auditwheel repair -w build/dist build/plain/*.whl
+	cp build/plain/*.tar.gz build/dist
+	build/packaging/bin/twine check --strict build/dist/*
 
 lint: .venv/with-lint ## ruff on all code, mypy on the source
 	$(BIN)/ruff check .
@@ -70,10 +84,26 @@ benchmark: .venv/with-test .venv/with-torch ## time jaxops beside its peers; ARG
 
 gpu: ## tests and benchmark on a GPU, with the JAX and PyTorch that are already installed
 	$(PYTHON) -c 'import jax; assert jax.default_backend() == "gpu", "JAX finds no GPU"'
+	$(MAKE) --no-print-directory $(IN_PLACE)
+	$(PYTHON) -m jaxops --check
 	XLA_PYTHON_CLIENT_PREALLOCATE=false JAXOPS_TEST_ON_GPU=1 JAXOPS_TEST_EXAMPLES=3 \
-		$(PYTHON) -m pytest -q -n 8 -k "(xla or pallas)" \
-		tests/conv/test_values.py tests/losses/test_softmax.py tests/rnn/test_values.py
+		$(PYTHON) -m pytest -q -n 8 --dist worksteal -m "not native and not slow" -k "not pallas" \
+		--ignore tests/conv/cudnn $(wildcard tests/conv tests/losses tests/rnn tests/cuda) \
+		tests/backend/test_transformations.py
 	$(PYTHON) -m benchmarks --rounds 2 --only PyTorch xla optax lax
+
+# The library for a checkout that is not installed. It is there to launch the CUDA kernels, so it
+# needs only a compiler, and has the CPU kernels for the baseline instruction set alone.
+$(IN_PLACE): $(CPP)
+	$(CXX) -std=c++17 -O2 -shared -fPIC -fvisibility=hidden -ffp-contract=fast -DJAXOPS_ISA=baseline \
+		-I jaxops/_src/cpu -isystem "$$($(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')" \
+		$(filter %.cc,$(filter-out jaxops/_src/cuda/emulator/%,$^)) -pthread -ldl -o $@.part
+	mv $@.part $@
+
+build/packaging/ready:
+	$(PYTHON) -m venv build/packaging
+	build/packaging/bin/pip install -q auditwheel build patchelf twine uv
+	touch $@
 
 .venv/ready: pyproject.toml $(CPP)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -88,6 +118,14 @@ gpu: ## tests and benchmark on a GPU, with the JAX and PyTorch that are already 
 	touch $@
 
 .venv-accelerators/ready: tests/accelerators/requirements.txt
-	$(PYTHON) -m venv .venv-accelerators
-	.venv-accelerators/bin/pip install -q -r $<
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $< "jax[tpu]==$(OLDEST_JAX)" jax-cuda12-plugin==$(OLDEST_JAX)
+	touch $@
+
+# The plugin can lag behind jax, so it is the plugin that sets the version.
+.venv-accelerators-newest/ready: tests/accelerators/requirements.txt
+	"$$(tests/python.sh 3.12)" -m venv $(@D)
+	$(@D)/bin/pip install -q --upgrade jax-cuda12-plugin
+	$(@D)/bin/pip install -q -r $< \
+		"jax[tpu]==$$($(@D)/bin/pip show jax-cuda12-plugin | sed -n 's/^Version: //p')"
 	touch $@

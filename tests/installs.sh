@@ -1,6 +1,6 @@
 #!/bin/bash
 # Installs jaxops as its users do, outside the checkout, and runs the README's first example.
-# Usage: installs.sh [PYTHON]. It installs what is committed, and leaves the wheel in build/dist.
+# Usage: installs.sh [PYTHON], after `make wheel`. The git URL installs what is committed.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -20,11 +20,11 @@ check() { # the native library is expected to be $1, after installing the rest
     env/bin/python example.py
 }
 
-"$pip" install -q build
-rm -rf "$root/build/dist"
-env/bin/python -m build --outdir "$root/build/dist" "$root" > build.log # the sdist, then its wheel
-check "baseline|avx2|avx512" "$root"/build/dist/jaxops-*-py3-none-*_*.whl
-SKBUILD_CMAKE_BUILD_TYPE=Debug check "baseline|avx2|avx512" "git+file://$root" # compiles sooner
+wheel=$(echo "$root"/build/dist/jaxops-*-py3-none-manylinux*.whl)
+echo "== the wheel has every source that is compiled at run time"
+comm -23 <(cd "$root" && git ls-files jaxops/_src/cuda/{include,kernels,emulator} | sort) \
+    <(env/bin/python -m zipfile -l "$wheel" | cut -d " " -f 1 | sort) | (! grep .)
+check "baseline|avx2|avx512" "$wheel"
 CXX=/no/compiler check absent "$root"/build/dist/jaxops-*.tar.gz
 CXX=/no/compiler check absent "git+file://$root"
 
@@ -39,4 +39,25 @@ import jaxops
 
 seconds = time.process_time() - start
 print(f"import jaxops adds {seconds:.2f} s")
+PYTHON
+
+# The newest Python has neither the oldest jaxlib nor its headers. A debug build compiles sooner.
+"$("$root/tests/python.sh" 3.15)" -m venv --clear env
+SKBUILD_CMAKE_BUILD_TYPE=Debug check "baseline|avx2|avx512" "git+file://$root"
+
+# For the Pythons between, it is enough that all that builds and runs jaxops has wheels.
+env/bin/python - "$root" <<'PYTHON'
+import importlib.metadata, pathlib, re, subprocess, sys, tomllib
+
+root = pathlib.Path(sys.argv[1])
+settings = tomllib.loads((root / "pyproject.toml").read_text())
+classifiers = "\n".join(importlib.metadata.metadata("jax").get_all("Classifier"))
+versions = re.findall(r"Python :: (3\.\d+)$", classifiers, re.MULTILINE)
+assert versions
+for version in versions:
+    print(f"== Python {version} has every wheel", flush=True)
+    for needs in (settings["build-system"]["requires"], settings["project"]["dependencies"]):
+        command = [root / "build/packaging/bin/uv", "pip", "compile", "-q", "--native-tls", "-"]
+        command += ["--python", sys.executable, "--python-version", version, "--only-binary=:all:"]
+        subprocess.run(command, input="\n".join(needs), text=True, check=True, stdout=subprocess.PIPE)
 PYTHON

@@ -1,9 +1,12 @@
 """The kernels under misuse, threads and repetition."""
 
 import concurrent.futures
+import ctypes
 import functools
 import os
 import pathlib
+import re
+import shutil
 import subprocess
 import sys
 
@@ -19,6 +22,7 @@ from tests.rnn.oracle import random_case
 from tests.support import assert_close, native_marks, normal
 
 pytestmark = native_marks()
+LIBC = ctypes.CDLL(None)
 
 
 @functools.cache
@@ -65,22 +69,101 @@ def test_one_core_with_many_threads():
     assert float(output) == pytest.approx(float(workload()()[0]), rel=1e-6)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+class _HeapStatistics(ctypes.Structure):
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names.split())
+
+
+def bytes_leaked_by_each(call):
+    """What malloc has handed out and not got back, for each call.
+
+    The resident size also moves with fragmentation and with which thread first touches a page;
+    this does not. Caches that fill once disturb a round or two, and the median leaves those out.
+    """
+    LIBC.mallinfo2.restype, calls, held = _HeapStatistics, 500, []
+    for _ in range(10):
+        for _ in range(calls):
+            call()
+        heap = LIBC.mallinfo2()
+        held.append(heap.uordblks + heap.hblkhd)
+    return np.median(np.diff(held)) / calls
+
+
+@pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
 @pytest.mark.parametrize("name", ["softmax", "conv", "lstm"])
 def test_memory_is_flat(name):
     case = cases.make(name)
     train = jax.jit(jax.grad(lambda *args: case.run(*args, "native").sum(), (0, 1)))
     args = jax.device_put((case.weights, case.x, case.extra))
 
-    def resident_after(calls):
-        for _ in range(calls):
-            jax.block_until_ready(train(*args))
-        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf(
-            "SC_PAGESIZE"
-        )
+    def step():
+        jax.block_until_ready(train(*args))
 
-    before = resident_after(500)
-    assert resident_after(10_000) - before < 2**20
+    # The smallest block that malloc gives takes 32 bytes, so the smallest leak is twice the bound.
+    assert bytes_leaked_by_each(step) < 16
+    assert bytes_leaked_by_each(lambda: (step(), LIBC.malloc(1))) > 16
+
+
+def in_a_new_process(script, **environment):
+    root = pathlib.Path(__file__).parents[2]
+    command = [sys.executable, "-c", "import jax, jaxops, numpy as np" + script]
+    return subprocess.check_output(command, cwd=root, env=os.environ | environment, text=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_failed_allocation_is_resource_exhausted_and_the_process_goes_on():
+    # The kernel packs a copy of the 128 MB of weights, and every other buffer is small.
+    script = """
+import resource
+conv = jax.jit(lambda x, w: jaxops.conv(x, w, implementation="native"))
+host = np.ones((1, 64, 4096), "f"), np.ones((2, 4096, 4096), "f")  # Kept, or it would make room.
+args = jax.device_put(host)
+before = np.asarray(conv(*args))
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+limits = resource.getrlimit(resource.RLIMIT_AS)
+resource.setrlimit(resource.RLIMIT_AS, (size + 2**25, limits[1]))
+try:
+    conv(*args).block_until_ready()
+except (ValueError, jax.errors.JaxRuntimeError) as error:
+    print(error)
+resource.setrlimit(resource.RLIMIT_AS, limits)
+assert (conv(*args) == before).all()
+"""
+    assert "RESOURCE_EXHAUSTED: jaxops kernel conv: out of memory" in in_a_new_process(script)
+
+
+@pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="needs Linux")
+@pytest.mark.parametrize("setting", ["", "0"])
+def test_huge_pages_can_be_refused(setting):
+    script = """
+y = jaxops.conv(np.ones((1, 2**21, 1), "f"), np.ones((1, 1, 2), "f"), implementation="native")
+y.block_until_ready()
+print(any("hg" in line.split() for line in open("/proc/self/smaps") if line.startswith("VmFlags")))
+"""
+    advised = in_a_new_process(script, JAXOPS_HUGE_PAGES=setting, NUMPY_MADVISE_HUGEPAGE="0")
+    assert advised.strip() == str(setting != "0")
+
+
+def test_a_library_too_old_for_jaxlib_leaves_jax_working(tmp_path):
+    source = """#include "xla/ffi/api/c_api.h"
+extern "C" XLA_FFI_Error* jaxops_handler(XLA_FFI_CallFrame* frame) {
+  auto* asked = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start);
+  asked->metadata->api_version.major_version = asked->metadata->api_version.minor_version = 0;
+  return nullptr;
+}"""
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    old, include = tmp_path / "old.so", jax.ffi.include_dir()
+    command = ["c++", "-shared", "-fPIC", "-isystem", include, "-xc++", "-", "-o", old]
+    subprocess.run(command, input=source, text=True, check=True)
+    script = f"""
+import ctypes
+from jaxops._src.cpu import library
+capsule = jax.ffi.pycapsule(ctypes.CDLL("{old}").jaxops_handler)
+jax.ffi.pycapsule = lambda handler: capsule
+print(library.load().absent, jaxops.softmax_cross_entropy([0.0, 0.0], 1))
+"""
+    assert re.search(r"jaxlib refused.*API version \(0\.0\).* 0\.693", in_a_new_process(script))
 
 
 NO_ACTIVATION = {"activation": 0, "activation_a": 0, "activation_b": 0}

@@ -1,5 +1,6 @@
 """Loading the C++ library, and calling its kernels."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -37,8 +38,11 @@ def load() -> Library:
     """Loads the library and registers its handler with XLA, once."""
     cap = os.environ.get("JAXOPS_MAX_ISA", "").lower() or _ISAS[-1]
     checks.check_choice("JAXOPS_MAX_ISA", cap, _ISAS)
-    # An editable install spreads the package over two folders.
-    paths = (pathlib.Path(folder, _FILE) for folder in _src.__path__)
+    checks.check_choice("JAXOPS_HUGE_PAGES", os.environ.get("JAXOPS_HUGE_PAGES") or "1", ("0", "1"))
+    # An editable install spreads the package over two folders. What it built comes before a
+    # library in the checkout, which it does not keep up to date.
+    folders = sorted(map(pathlib.Path, _src.__path__), key=lambda each: (each / "cpu").is_dir())
+    paths = (folder / _FILE for folder in folders)
     path = next(filter(pathlib.Path.is_file, paths), None)
     if path is None:
         return Library(
@@ -51,16 +55,32 @@ def load() -> Library:
         built = (handle.jaxops_ffi_major(), handle.jaxops_ffi_minor())
     except (OSError, AttributeError) as error:
         return Library(absent=f"the native library did not load ({error}); reinstall jaxops")
-    # Registering a handler that is newer than jaxlib breaks all of JAX, with nothing to catch.
     running = _jaxlib_ffi_version()
     if running is None or built[0] != running[0] or built[1] > running[1]:
         return Library(
             absent=f"the native library needs XLA's FFI {built} and jaxlib has {running}; "
             "reinstall jaxops"
         )
-    isa = _ISAS[handle.jaxops_select_isa(_ISAS.index(cap))]
-    jax.ffi.register_ffi_target("jaxops", jax.ffi.pycapsule(handle.jaxops_handler), platform="cpu")
-    return Library(isa=isa, handle=handle)
+    if refusal := _register(handle):
+        return Library(
+            absent=f"jaxlib refused the native library ({refusal}); rebuild or upgrade jaxops"
+        )
+    return Library(isa=_ISAS[handle.jaxops_select_isa(_ISAS.index(cap))], handle=handle)
+
+
+def _register(handle: ctypes.CDLL) -> str | None:
+    """Registers the handler, or returns why XLA refused it.
+
+    Only XLA knows the oldest FFI version that it accepts. Once the CPU back end has started, a
+    refusal raises here. Before that it would stop the back end from starting, and all JAX with it.
+    """
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+        jax.devices("cpu")
+    try:
+        jax.ffi.register_ffi_target("jaxops", jax.ffi.pycapsule(handle.jaxops_handler), "cpu")
+    except jax.errors.JaxRuntimeError as error:
+        return str(error)
+    return None
 
 
 def handle() -> ctypes.CDLL:

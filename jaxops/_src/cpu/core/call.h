@@ -102,7 +102,8 @@ class Call {
 // Picks the best instruction set up to `cap` (0 baseline, 1 AVX2, 2 AVX-512), and returns it.
 int select_isa(int cap);
 
-// Runs a kernel. Returns what went wrong, or an empty string.
+// Runs a kernel. Returns what went wrong, or an empty string. Throws std::bad_alloc if it runs out
+// of memory, which is no fault of the call.
 std::string run(std::string_view kernel, Call& call);
 
 }  // namespace jaxops

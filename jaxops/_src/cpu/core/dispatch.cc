@@ -38,6 +38,8 @@ std::string run(std::string_view kernel, Call& call) {
   try {
     selected.load()(kernel, call);
     return {};
+  } catch (const std::bad_alloc&) {
+    throw;
   } catch (const std::exception& error) {
     return "jaxops kernel " + std::string(kernel) + ": " + error.what();
   }

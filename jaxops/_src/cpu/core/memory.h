@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <string_view>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -16,11 +17,16 @@ inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Large buffers come fresh from the operating system, and faulting them in 4 KiB at a time
-// takes longer than most kernels do. NumPy gives the same advice for its arrays.
+// takes longer than most kernels do. NumPy gives the same advice for its arrays. Huge pages
+// can raise a process's memory and stall it while Linux compacts, so JAXOPS_HUGE_PAGES=0 opts out.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kPage = 2 << 20;
-  if (bytes < int64_t{2 * kPage}) return;
+  static const bool wanted = [] {
+    const char* setting = std::getenv("JAXOPS_HUGE_PAGES");
+    return !setting || std::string_view(setting) != "0";
+  }();
+  if (!wanted || bytes < int64_t{2 * kPage}) return;
   const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + kPage - 1) & ~(kPage - 1);
   const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & ~(kPage - 1);
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);

@@ -35,6 +35,9 @@ ffi::Error handle(ffi::ThreadPool pool, std::string_view kernel, std::string_vie
   call.pool.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
   const std::string error = jaxops::run(kernel, call);
   return error.empty() ? ffi::Error::Success() : ffi::Error::InvalidArgument(error);
+} catch (const std::bad_alloc&) {
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                    "jaxops kernel " + std::string(kernel) + ": out of memory for its scratch");
 } catch (const std::exception& error) {
   return ffi::Error::InvalidArgument(error.what());
 }
