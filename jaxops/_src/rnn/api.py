@@ -38,7 +38,8 @@ def rnn(
         time_major: Whether time is the first axis of `x`, `y` and `resets`.
         dropout_key: Turns on `config.dropout`, between layers.
         precision: Of the matrix products, in both passes.
-        implementation: None for the fastest, or `"reference"`, `"xla"`, `"native"`, `"pallas"`.
+        implementation: None for the fastest, or `"reference"`, `"xla"`, `"native"`, `"cuda"`
+            or `"pallas"`.
 
     Returns:
         `y`, shaped like `x` with `config.output_size` features, and the final state. `y` has

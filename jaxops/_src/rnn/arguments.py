@@ -70,7 +70,7 @@ def check_call(
             raise TypeError(
                 f"lengths must be integers, got {lengths.dtype}; for a mask, pass its sum over time"
             )
-        check_shape("lengths", lengths, (x.shape[spec.batch_axis],), "[B]")
+        check_shape("lengths", lengths, (x.shape[spec.order.batch_axis],), "[B]")
     if given.resets is not None:
         resets = checks.as_array("resets", given.resets)
         if resets.dtype != bool and resets.size:
@@ -85,7 +85,7 @@ def check_call(
 def describe(spec: LayerSpec, x: jax.Array) -> RnnSequenceDescriptors:
     """The descriptors of a call on `x`."""
     return RnnSequenceDescriptors.create(
-        spec.config, *spec.steps_and_rows(x), dtype=x.dtype, time_major=spec.time_major
+        spec.config, *spec.order.steps_and_rows(x), dtype=x.dtype, time_major=spec.time_major
     )
 
 

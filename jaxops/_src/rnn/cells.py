@@ -1,4 +1,4 @@
-"""The arithmetic of one step and of its gradient, shared by the scan and the Pallas kernels.
+"""The arithmetic of one step and of its gradient, shared by the scan, Pallas and CUDA.
 
 Everything here is elementwise, on one array per gate. The caller does the matrix products.
 """
@@ -70,6 +70,12 @@ def lstm_backward(
     return (di, df, dg, do), dc + peephole[0] * di + peephole[1] * df if config.peephole else dc
 
 
+def peephole_gradients(config: RnnConfig, kept: Gates, deltas: Gates) -> Arrays:
+    """One step's share of the gradients of the three peepholes."""
+    di, df, _, do = deltas
+    return di * kept[4], df * kept[4], do * lstm_cell_state(config, kept)
+
+
 def gru(
     a: Gates, b: Gates, h: jax.Array, candidate: Callable[[jax.Array], jax.Array] | None = None
 ) -> tuple[jax.Array, Arrays]:
@@ -113,4 +119,4 @@ def _clip(config: RnnConfig, c: jax.Array) -> jax.Array:
     if not isinstance(config.cell_clip, tuple):
         return c
     low, high = config.cell_clip
-    return jnp.where(c < low, low, jnp.where(c > high, high, c))  # Triton's min and max drop NaN
+    return jnp.where(c < low, low, jnp.where(c > high, high, c))

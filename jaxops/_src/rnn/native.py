@@ -27,7 +27,7 @@ def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
 
 def slower(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
     """Packing the weights takes about as long as reading them a few times."""
-    steps, rows = spec.steps_and_rows(args.x)
+    steps, rows = spec.order.steps_and_rows(args.x)
     brief = steps <= 8 and steps * rows < 32 and args.weights[0]["recurrent_kernel"].size > 2**16
     return "too few steps to repay packing the weights" if brief else None
 
@@ -89,7 +89,7 @@ def backward_weights(
 
 
 def _in_steps(spec: LayerSpec, args: LayerArgs, width: int) -> tuple[int, ...]:
-    steps, rows = spec.steps_and_rows(args.x)
+    steps, rows = spec.order.steps_and_rows(args.x)
     return steps, len(args.weights), rows, width * spec.config.hidden_size
 
 
@@ -97,8 +97,8 @@ def _call(
     kernel: str, spec: LayerSpec, args: LayerArgs, results: Any, arguments: Any
 ) -> list[jax.Array]:
     config = spec.config
-    steps, rows = spec.steps_and_rows(args.x)
-    resets = None if args.resets is None else args.resets.astype(jnp.int32)
+    steps, rows = spec.order.steps_and_rows(args.x)
+    resets = None if args.masks.resets is None else args.masks.resets.astype(jnp.int32)
     constants = {
         "cell": _CELLS.index(config.cell),
         "steps": steps,
@@ -109,4 +109,4 @@ def _call(
         "reverse": config.reverse,
         "time_major": spec.time_major,
     }
-    return library.call(kernel, results, [args.lengths, resets, *arguments], constants)
+    return library.call(kernel, results, [args.masks.lengths, resets, *arguments], constants)

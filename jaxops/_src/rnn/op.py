@@ -1,19 +1,26 @@
 """A layer as ops for the back end: whole, and as the two halves of its backward pass."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._src.backend.backends import XLA, Backend
-from jaxops._src.backend.op import Arrays, Implementation, Op, no_objection
+from jaxops._src.backend.op import Arrays, Cotangents, Implementation, Objection, Op, no_objection
 from jaxops._src.backend.target import Target
 from jaxops._src.cpu.library import NATIVE
-from jaxops._src.rnn import native, pallas, reference
+from jaxops._src.cuda.backend import CUDA
+from jaxops._src.rnn import cells, native, pallas, reference
+from jaxops._src.rnn.cuda import layer as cuda
+from jaxops._src.rnn.params import Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
+from jaxops._src.rnn.steps import Masks
 from jaxops._src.rnn.xla import hoisted, scan
+
+_AllWeights = tuple[Weights, ...]
 
 
 class BackwardArgs(NamedTuple):
@@ -25,19 +32,22 @@ class BackwardArgs(NamedTuple):
     deltas: Arrays = ()
 
 
-class _Passes(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Passes:
+    """One back end's functions, as in hoisted.py. `backward` does both halves at once."""
+
     backend: Backend
-    forward: Callable[..., Any]
-    backward_data: Callable[..., Any]
-    backward_weights: Callable[..., Any]
-    lacks: Callable[..., str | None] = no_objection
-    slower: Callable[..., str | None] = no_objection
-
-
-def _around(backend: Backend, loops: Any, *limits: Callable[..., str | None]) -> _Passes:
-    forward = functools.partial(hoisted.forward, loops)
-    backward_data = functools.partial(hoisted.backward_data, loops)
-    return _Passes(backend, forward, backward_data, hoisted.backward_weights, *limits)
+    forward: Callable[[LayerSpec, Target, LayerArgs, LayerArgs | None], tuple[Arrays, Arrays]]
+    backward_data: Callable[[LayerSpec, Target, LayerArgs, Saved, Arrays], tuple[Arrays, Arrays]]
+    backward_weights: Callable[[LayerSpec, Target, LayerArgs, Saved, Arrays], _AllWeights] = (
+        hoisted.backward_weights
+    )
+    backward: (
+        Callable[[LayerSpec, Target, LayerArgs, Saved, Arrays], tuple[Arrays, _AllWeights]] | None
+    ) = None
+    lacks: Objection[LayerSpec, LayerArgs] = no_objection
+    slower: Objection[LayerSpec, LayerArgs] = no_objection
+    slower_backward: Objection[LayerSpec, LayerArgs] = no_objection
 
 
 _PASSES = (
@@ -46,65 +56,128 @@ _PASSES = (
         native.forward,
         native.backward_data,
         native.backward_weights,
-        native.lacks,
-        native.slower,
+        lacks=native.lacks,
+        slower=native.slower,
     ),
-    _around(pallas.PALLAS, pallas, pallas.lacks, pallas.slower),
-    _around(XLA, scan),
+    _Passes(
+        CUDA,
+        cuda.forward,
+        cuda.backward_data,
+        backward=cuda.backward,
+        lacks=cuda.lacks,
+        slower=cuda.slower,
+        slower_backward=cuda.slower_backward,
+    ),
+    _Passes(
+        pallas.PALLAS,
+        functools.partial(hoisted.forward, pallas),
+        functools.partial(hoisted.backward_data, pallas),
+        lacks=pallas.lacks,
+        slower=pallas.slower,
+    ),
+    _Passes(
+        XLA,
+        functools.partial(hoisted.forward, scan),
+        functools.partial(hoisted.backward_data, scan),
+    ),
 )
 
 
 def _whole(passes: _Passes) -> Implementation[LayerSpec, LayerArgs]:
     def backward(
-        spec: LayerSpec, target: Target, args: LayerArgs, wanted: Any, saved: Any, cotangents: Any
+        spec: LayerSpec,
+        target: Target,
+        args: LayerArgs,
+        wanted: LayerArgs,
+        residuals: Arrays,
+        cotangents: Cotangents,
     ) -> LayerArgs:
         y = jnp.zeros((*args.x.shape[:2], spec.config.output_size), args.x.dtype)
-        filled = tuple(
-            jnp.zeros_like(like) if each is None else each
-            for each, like in zip(cotangents, jax.tree.leaves((y, args.h, args.c)), strict=True)
-        )
-        saved = Saved(*saved)
-        (dx, dh, *dc), deltas = passes.backward_data(spec, target, args, saved, filled)
-        dweights = passes.backward_weights(spec, target, args, saved, deltas)
-        return LayerArgs(dx, dweights, dh, dc[0] if dc else None, None, None)
+        pairs = zip(cotangents, (y, *args.state), strict=True)
+        filled = tuple(jnp.zeros_like(like) if each is None else each for each, like in pairs)
+        saved = Saved(*residuals)
+        if passes.backward:
+            (dx, dh, *dc), dweights = passes.backward(spec, target, args, saved, filled)
+        else:
+            (dx, dh, *dc), deltas = passes.backward_data(spec, target, args, saved, filled)
+            dweights = passes.backward_weights(spec, target, args, saved, deltas)
+        return LayerArgs(dx, dweights, dh, dc[0] if dc else None, Masks())
 
-    return Implementation(passes.backend, passes.forward, backward, passes.lacks, passes.slower)
+    objections = passes.lacks, passes.slower, passes.slower_backward
+    return Implementation(passes.backend, passes.forward, backward, *objections)
 
 
-def _half(passes: _Passes, compute: Callable[..., Any]) -> Implementation[LayerSpec, BackwardArgs]:
+def _half(
+    passes: _Passes,
+    compute: Callable[
+        [_Passes, LayerSpec, Target, BackwardArgs, BackwardArgs | None], tuple[Arrays, Arrays]
+    ],
+) -> Implementation[LayerSpec, BackwardArgs]:
+    def slower(spec: LayerSpec, target: Target, args: BackwardArgs) -> str | None:
+        call = spec, target, args.layer
+        return passes.slower(*call) or passes.slower_backward(*call)
+
     return Implementation(
         passes.backend,
         functools.partial(compute, passes),
         lacks=lambda spec, target, args: passes.lacks(spec, target, args.layer),
-        slower=lambda spec, target, args: passes.slower(spec, target, args.layer),
+        slower=slower,
     )
 
 
-def _data(passes: _Passes, spec: LayerSpec, target: Target, args: BackwardArgs, wanted: Any) -> Any:
+def _data(
+    passes: _Passes,
+    spec: LayerSpec,
+    target: Target,
+    args: BackwardArgs,
+    wanted: BackwardArgs | None,
+) -> tuple[Arrays, Arrays]:
     saved = Saved(*args.saved)
     gradients, deltas = passes.backward_data(spec, target, args.layer, saved, args.cotangents)
     return gradients, () if wanted is None else deltas
 
 
-def _weights(passes: _Passes, spec: LayerSpec, target: Target, args: BackwardArgs, _: Any) -> Any:
+def _weights(
+    passes: _Passes,
+    spec: LayerSpec,
+    target: Target,
+    args: BackwardArgs,
+    wanted: BackwardArgs | None,
+) -> tuple[Arrays, Arrays]:
     found = passes.backward_weights(spec, target, args.layer, Saved(*args.saved), args.deltas)
     return tuple(jax.tree.leaves(found)), ()
 
 
 def _reference_gradients(spec: LayerSpec, args: BackwardArgs, *fields: str) -> Arrays:
-    def layer(*values: Any) -> Arrays:
-        return reference.layer(spec, args.layer._replace(**dict(zip(fields, values, strict=True))))
+    def layer(*values: object) -> Arrays:
+        changed = args.layer._asdict() | dict(zip(fields, values, strict=True))
+        return reference.layer(spec, LayerArgs._make(changed.values()))
 
     _, pullback = jax.vjp(layer, *(getattr(args.layer, field) for field in fields))
     return tuple(jax.tree.leaves(pullback(args.cotangents)))
 
 
-def _example_axes(spec: LayerSpec) -> Any:
-    rows = spec.batch_axis
-    return LayerArgs(rows, None, 1, 1, 0, rows), (rows, 1, 1), (2, 2)  # type: ignore[arg-type]
+def _residuals(spec: LayerSpec, args: LayerArgs, wanted: LayerArgs) -> list[jax.ShapeDtypeStruct]:
+    config, (steps, rows) = spec.config, spec.order.steps_and_rows(args.x)
+    lead = steps, len(config.directions), rows
+    return [
+        jax.ShapeDtypeStruct((*lead, cells.KEPT[config.cell] * config.hidden_size), args.h.dtype),
+        jax.ShapeDtypeStruct((*lead, config.state_size), args.x.dtype),
+    ]
 
 
-LAYER = Op("rnn", reference.layer, tuple(map(_whole, _PASSES)), example_axes=_example_axes)
+def _example_axes(spec: LayerSpec) -> tuple[LayerArgs, tuple[int, ...], tuple[int, ...]]:
+    rows = spec.order.batch_axis
+    return LayerArgs._make([rows, None, 1, 1, Masks._make([0, rows])]), (rows, 1, 1), (2, 2)
+
+
+LAYER = Op(
+    "rnn",
+    reference.layer,
+    tuple(map(_whole, _PASSES)),
+    residuals=_residuals,
+    example_axes=_example_axes,
+)
 BACKWARD_DATA = Op(
     "rnn_backward_data",
     lambda spec, args: _reference_gradients(spec, args, "x", "h", "c"),

@@ -14,12 +14,16 @@ from jaxops._src.rnn.spec import LayerArgs, LayerSpec
 
 def layer(spec: LayerSpec, args: LayerArgs) -> Arrays:
     """Runs each direction by itself, a step at a time."""
-    x = spec.swap(args.x).astype(args.h.dtype)
+    x = spec.order.swap(args.x).astype(args.h.dtype)
     steps, rows = x.shape[:2]
-    lengths = jnp.full(rows, steps) if args.lengths is None else args.lengths
+    lengths = jnp.full(rows, steps) if args.masks.lengths is None else args.masks.lengths
     live = (jnp.arange(steps)[:, None] < lengths[None, :])[..., None]
     x = jnp.where(live, x, 0)
-    resets = jnp.zeros_like(live) if args.resets is None else spec.swap(args.resets)[..., None]
+    resets = (
+        jnp.zeros_like(live)
+        if args.masks.resets is None
+        else spec.order.swap(args.masks.resets)[..., None]
+    )
     resets &= live
 
     outputs, finals = [], []
@@ -33,7 +37,7 @@ def layer(spec: LayerSpec, args: LayerArgs) -> Arrays:
         state, y = lax.scan(step, state, (x, live, fresh), reverse=reverse)
         outputs.append(y)
         finals.append(state)
-    y = spec.swap(jnp.concatenate(outputs, axis=-1)).astype(args.x.dtype)
+    y = spec.order.swap(jnp.concatenate(outputs, axis=-1)).astype(args.x.dtype)
     return y, *map(jnp.stack, zip(*finals, strict=True))
 
 

@@ -14,6 +14,7 @@ from jaxops._src.rnn import op
 from jaxops._src.rnn.arguments import Inputs, RnnState, describe
 from jaxops._src.rnn.params import Params, Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec
+from jaxops._src.rnn.steps import Masks
 
 
 class Record(NamedTuple):
@@ -31,7 +32,7 @@ def network(
     spec: LayerSpec, implementation: str | None, saving: bool, inputs: Inputs
 ) -> tuple[jax.Array, RnnState, tuple[Record, ...]]:
     """Runs every layer. With `saving`, also returns a record of each."""
-    rows = sharding.axes_of(inputs.x)[spec.batch_axis]
+    rows = sharding.axes_of(inputs.x)[spec.order.batch_axis]
     sequence, state = result_specs(spec, rows)
     record = record_specs(spec, inputs.params, rows) if saving else ()
     layers = functools.partial(_layers, spec, implementation, saving)
@@ -47,7 +48,7 @@ def _layers(spec: LayerSpec, implementation: str | None, saving: bool, inputs: I
     if lengths is not None:
         # Clip in the lengths' own dtype first, which may be narrower or wider than int32.
         lengths = jnp.clip(lengths, 0, min(jnp.iinfo(lengths.dtype).max, 2**31 - 1))
-        lengths = jnp.minimum(lengths.astype(jnp.int32), spec.steps_and_rows(x)[0])
+        lengths = jnp.minimum(lengths.astype(jnp.int32), spec.order.steps_and_rows(x)[0])
     resets = None if resets is None else resets.astype(bool)
 
     finals, records = [], []
@@ -56,10 +57,12 @@ def _layers(spec: LayerSpec, implementation: str | None, saving: bool, inputs: I
         if layer and config.dropout and inputs.dropout_key is not None:
             # Drawn time-major, so that the layout does not change the result.
             key = jax.random.fold_in(inputs.dropout_key, layer)
-            kept = spec.swap(jax.random.bernoulli(key, 1 - config.dropout, spec.swap(x).shape))
+            kept = spec.order.swap(
+                jax.random.bernoulli(key, 1 - config.dropout, spec.order.swap(x).shape)
+            )
         h, c = jax.tree.map(lambda part, at=layer * count: part[at : at + count], state)
         weights = layer_weights(spec, inputs.params, layer)
-        args = LayerArgs(drop(spec, kept, x), weights, h, c, lengths, resets)
+        args = LayerArgs(drop(spec, kept, x), weights, h, c, Masks(lengths, resets))
         if saving:
             (x, *final), saved = dispatch.apply_saving(op.LAYER, spec, args, implementation)
             records.append(Record(args, kept, saved))
@@ -108,7 +111,7 @@ def record_specs(spec: LayerSpec, params: Params, rows: Any) -> tuple[Any, ...]:
     sequence, state = result_specs(spec, rows)
     steps: Any = PartitionSpec(None, None, rows)
     specs = jax.tree.map(lambda each: PartitionSpec(*sharding.axes_of(each)), params)
-    fields: Any = (state, state, PartitionSpec(rows), sequence)
+    fields: Any = (state, state, Masks._make([PartitionSpec(rows), sequence]))
     return tuple(
         Record(LayerArgs(sequence, layer_weights(spec, specs, layer), *fields), sequence, steps)  # type: ignore[arg-type]
         for layer in range(spec.config.num_layers)

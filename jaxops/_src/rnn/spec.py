@@ -1,8 +1,8 @@
 """One layer with all its directions: the unit that implementations compute.
 
 Shape letters: T steps, B rows, I inputs, H hidden units, P the size of `h`, G gates and
-D directions. Arrays that only the passes exchange are `[T, D, B, ...]` in *step order*: a
-reverse direction has its time axis flipped. Their values at padded steps are unspecified.
+D directions. Arrays that only the passes exchange are in step order (see steps.py). Their values
+at skipped steps are unspecified.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxops._src.rnn.config import RnnConfig
 from jaxops._src.rnn.params import Weights
+from jaxops._src.rnn.steps import Masks, Order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,17 +25,9 @@ class LayerSpec:
     precision: lax.Precision | None
 
     @property
-    def batch_axis(self) -> int:
-        """Where `x`, `y` and `resets` have B."""
-        return int(self.time_major)
-
-    def steps_and_rows(self, x: jax.Array) -> tuple[int, int]:
-        """T and B."""
-        return x.shape[1 - self.batch_axis], x.shape[self.batch_axis]
-
-    def swap(self, array: jax.Array) -> jax.Array:
-        """From the caller's layout to time-major, or back."""
-        return array if self.time_major else array.swapaxes(0, 1)
+    def order(self) -> Order:
+        """How the layer runs through time."""
+        return Order(self.time_major, tuple(name == "reverse" for name in self.config.directions))
 
 
 class LayerArgs(NamedTuple):
@@ -44,12 +37,17 @@ class LayerArgs(NamedTuple):
     weights: tuple[Weights, ...]  # one per direction
     h: jax.Array  # [D, B, P], float32 or wider
     c: jax.Array | None  # [D, B, H], float32 or wider
-    lengths: jax.Array | None  # [B] int32, in [0, T]
-    resets: jax.Array | None  # bool, laid out like x
+    masks: Masks
+
+    @property
+    def state(self) -> tuple[jax.Array, ...]:
+        """`(h,)` or `(h, c)`."""
+        return (self.h,) if self.c is None else (self.h, self.c)
 
 
 class Saved(NamedTuple):
     """What the forward pass leaves for the backward pass."""
 
-    gates: jax.Array  # [T, D, B, n * H]: the n values that `cells.step` keeps, side by side
-    h: jax.Array  # [T, D, B, P]: the h that each step read
+    # Half precision would round a forget gate near 1, and with it every long gradient.
+    gates: jax.Array  # [T, D, B, n * H] in the state's dtype: the n values that the cell keeps
+    h: jax.Array  # [T, D, B, P] in the dtype of x: the h that each step read

@@ -165,7 +165,7 @@ def _backward_data(params: Params, reserve: Reserve, dy: jax.Array, dstate: Any)
             dy = run.drop(spec, record.kept, dx)
         return dy, run.joined_state(dfirsts, x.dtype, given), found
 
-    rows = sharding.axes_of(reserve.records[0].args.x)[spec.batch_axis]
+    rows = sharding.axes_of(reserve.records[0].args.x)[spec.order.batch_axis]
     sequence, state = run.result_specs(spec, rows)
     per_layer = [(sequence, state, PartitionSpec(None, None, rows))] * len(reserve.records)
     arguments = (params, reserve.records, dy, dstate)

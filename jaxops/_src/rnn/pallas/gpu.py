@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from jaxops._src.rnn.config import GATES
-from jaxops._src.rnn.pallas.plan import Plan, round_up
+from jaxops._src.rnn.padding import round_up
+from jaxops._src.rnn.pallas.plan import Plan
 from jaxops._src.rnn.pallas.resident import Resident
 from jaxops._src.rnn.spec import LayerSpec
 

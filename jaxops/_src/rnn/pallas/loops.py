@@ -13,8 +13,9 @@ from jax.experimental import pallas as pl
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
 from jaxops._src.rnn import cells
+from jaxops._src.rnn.padding import resize, round_up
 from jaxops._src.rnn.pallas import kernels
-from jaxops._src.rnn.pallas.plan import Plan, round_up
+from jaxops._src.rnn.pallas.plan import Plan
 from jaxops._src.rnn.spec import LayerSpec, Saved
 from jaxops._src.rnn.xla import scan
 from jaxops._src.rnn.xla.scan import Recurrence
@@ -73,18 +74,18 @@ def _launch(
 
     # Padded units have zero weights in and out, so whatever they hold reaches no real unit.
     def pad(array: jax.Array) -> jax.Array:
-        return _resize(_resize(array, -2, rows, padded_rows), -1, hidden, plan.width)
+        return resize(resize(array, -2, rows, padded_rows), -1, hidden, plan.width)
 
     def unpad(array: jax.Array) -> jax.Array:
-        return _resize(_resize(array, -2, padded_rows, rows), -1, plan.width, hidden)
+        return resize(resize(array, -2, padded_rows, rows), -1, plan.width, hidden)
 
-    weights = _resize(_resize(loop.kernel, -2, hidden, plan.width), -1, hidden, plan.width)
+    weights = resize(resize(loop.kernel, -2, hidden, plan.width), -1, hidden, plan.width)
     given: dict[str, Any] = jax.tree.map(pad, {"steps": steps, "first": first})
     given["weights"] = weights.astype(plan.dtype)
     if (vectors := _vectors(loop)) is not None:
-        given["vectors"] = _resize(vectors, -1, hidden, plan.width)
+        given["vectors"] = resize(vectors, -1, hidden, plan.width)
     if (flags := _flags(loop)) is not None:
-        given["flags"] = _resize(flags, -2, rows, padded_rows)
+        given["flags"] = resize(flags, -2, rows, padded_rows)
 
     def result(leading: tuple[int, ...], width: int, dtype: Any = jnp.float32) -> Any:
         varying = jax.typeof(first[0]).manual_axis_type  # which shard_map wants to be told
@@ -144,14 +145,3 @@ def _flags(loop: Recurrence) -> jax.Array | None:
     flags = jnp.asarray(kernels.LIVE, jnp.int32)
     flags = flags if loop.fresh is None else jnp.where(loop.fresh, kernels.FRESH, flags)
     return flags if loop.live is None else jnp.where(loop.live, flags, kernels.PADDED)
-
-
-def _resize(array: jax.Array, axis: int, old: int, new: int) -> jax.Array:
-    """Cuts or zero-pads each run of `old` entries along `axis` to `new`."""
-    if old == new:
-        return array
-    before, after = array.shape[:axis], array.shape[axis:][1:]
-    runs = array.reshape(*before, -1, old, *after)
-    edges = [(0, 0, 0)] * runs.ndim
-    edges[axis] = (0, new - old, 0)
-    return jax.lax.pad(runs, jnp.zeros((), array.dtype), edges).reshape(*before, -1, *after)

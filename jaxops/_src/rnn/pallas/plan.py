@@ -48,8 +48,3 @@ class Plan:
         # Products of 16-bit floats are exact in float32, and Mosaic refuses to be asked for more.
         precision = self.precision if self.dtype == jnp.float32 else lax.Precision.DEFAULT
         return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)
-
-
-def round_up(size: int, multiple: int) -> int:
-    """The least multiple that is at least `size`."""
-    return -(-size // multiple) * multiple

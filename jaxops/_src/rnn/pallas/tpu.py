@@ -8,7 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 
-from jaxops._src.rnn.pallas.plan import Plan, round_up
+from jaxops._src.rnn.padding import round_up
+from jaxops._src.rnn.pallas.plan import Plan
 from jaxops._src.rnn.pallas.resident import Resident
 from jaxops._src.rnn.spec import LayerSpec
 

@@ -11,6 +11,7 @@ from jaxops._src.backend.target import Target
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES
 from jaxops._src.rnn.spec import LayerSpec, Saved
+from jaxops._src.rnn.steps import cleared, held
 
 
 class Recurrence(NamedTuple):
@@ -62,8 +63,8 @@ def forward(
 
     def step(state: Arrays, xs: Any) -> tuple[Arrays, Any]:
         a, live, fresh = xs
-        new, kept = cell(a, *_zero(fresh, state))
-        new = _keep(live, new, state)
+        new, kept = cell(a, *cleared(fresh, state))
+        new = held(live, new, state)
         return new, (new[0], jnp.concatenate(kept, -1) if save else None)
 
     final, (hs, kept) = lax.scan(
@@ -74,7 +75,7 @@ def forward(
 
 def states_read(loop: Recurrence, first: jax.Array, hs: jax.Array) -> jax.Array:
     """The h that each step read, from the h that each step left (held over padded steps)."""
-    return _zero(loop.fresh, (jnp.concatenate([first[None], hs])[:-1],))[0]
+    return cleared(loop.fresh, (jnp.concatenate([first[None], hs])[:-1],))[0]
 
 
 def backward(
@@ -112,7 +113,7 @@ def backward(
         kept, h, dy, live, fresh = xs
         kept = jnp.split(kept, cells.KEPT[config.cell], -1)
         before, deltas = cell(kept, h, dstate[0] + dy, *dstate[1:])
-        return _keep(live, _zero(fresh, before), dstate), deltas
+        return held(live, cleared(fresh, before), dstate), deltas
 
     xs = (saved.gates, saved.h, dy, loop.live, loop.fresh)
     dstate, deltas = lax.scan(step, dstate, xs, reverse=True, unroll=_unroll(target, dy))
@@ -141,16 +142,6 @@ def _product(spec: LayerSpec, value: jax.Array, kernel: jax.Array) -> jax.Array:
         preferred_element_type=value.dtype,
     )
     return result[None] if one else result
-
-
-def _zero(mask: jax.Array | None, parts: Arrays) -> Arrays:
-    return parts if mask is None else tuple(jnp.where(mask, 0, part) for part in parts)
-
-
-def _keep(live: jax.Array | None, new: Arrays, old: Arrays) -> Arrays:
-    if live is None:
-        return new
-    return tuple(jnp.where(live, after, before) for after, before in zip(new, old, strict=True))
 
 
 def _unroll(target: Target, steps: jax.Array) -> int:

@@ -1,0 +1,1 @@
+"""Recurrences on CUDA: a whole pass in one launch, with the weights in registers."""

@@ -1,0 +1,209 @@
+"""A layer of built-in cells on CUDA. XLA does the products that do not depend on the last step."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
+from jaxops._src.cuda.kernel import lacks_dtype
+from jaxops._src.rnn import cells
+from jaxops._src.rnn.config import GATES, RnnConfig
+from jaxops._src.rnn.cuda.recurrence import FLOAT32, Cell, Gradients, Recurrence, is_exact
+from jaxops._src.rnn.cuda.sweep import Frame, Scalars, Stream
+from jaxops._src.rnn.params import Weights
+from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
+from jaxops._src.rnn.steps import only
+from jaxops._src.rnn.xla import hoisted, scan
+
+
+def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
+    """The first option of the call that the kernel does not have."""
+    if spec.config.proj_size:
+        return "proj_size"
+    if not spec.config.reset_after:
+        return "reset_after=False"
+    if (reason := lacks_dtype(args.x.dtype)) or target.gpu is None or args.x.size == 0:
+        return reason
+    both = recurrence(spec, args, saving=True)
+    return both.forward_sweep(True).lacks(target.gpu) or both.backward_sweep().lacks(target.gpu)
+
+
+def slower(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
+    """Whether the cost model prefers a scan for the forward pass."""
+    assert target.gpu
+    if args.x.size == 0:
+        return "there is nothing to compute"
+    return recurrence(spec, args, saving=True).forward_sweep(True).slower(target.gpu)
+
+
+def slower_backward(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
+    """The same for the backward pass, whose vectors are longer."""
+    assert target.gpu
+    return recurrence(spec, args, saving=True).backward_sweep().slower(target.gpu)
+
+
+def recurrence(spec: LayerSpec, args: LayerArgs, saving: bool) -> Recurrence:
+    """Describes the call to the kernel."""
+    config, dtype = spec.config, args.x.dtype
+    gates, gru = GATES[config.cell], config.cell == "gru"
+    sizes = *spec.order.steps_and_rows(args.x), config.hidden_size
+    frame = Frame(config.cell, spec.order, *sizes, dtype, is_exact(dtype, spec.precision))
+    kept = Stream(FLOAT32, cells.KEPT[config.cell], in_step_order=True)
+    peepholes = 3 * config.peephole
+    cell = Cell(
+        functools.partial(_step, config, saving),
+        functools.partial(_step_backward, config),
+        gates=gates,
+        states=1 if args.c is None else 2,
+        weights=peepholes + _has_candidate_bias(config),
+        learned=peepholes,
+        extras=(kept,) if saving else (),
+        recalled=(kept, Stream(dtype, 1, in_step_order=True)) if gru else (kept,),
+        shares_deltas=not gru,
+    )
+    masks = args.masks
+    return Recurrence(frame, cell, masks.lengths is not None, masks.resets is not None)
+
+
+def forward(
+    spec: LayerSpec, target: Target, args: LayerArgs, wanted: LayerArgs | None
+) -> tuple[Arrays, Arrays]:
+    """The outputs, and a `Saved` if gradients are wanted."""
+    if args.x.size == 0:  # a grid cannot be empty, and there is nothing to compute
+        return hoisted.forward(scan, spec, target, args, wanted)
+    saving = wanted is not None
+    loop = recurrence(spec, args, saving)
+    a = _input_terms(spec, target, loop, args)
+    flags = args.masks.in_steps(spec.order, loop.frame.steps)
+    y, final, read, extras = loop.forward(
+        target, a, _kernels(args), args.state, _cell_weights(spec, args), flags, saving
+    )
+    return (y, *final), () if read is None else Saved(extras[0], read)
+
+
+def backward(
+    spec: LayerSpec, target: Target, args: LayerArgs, saved: Saved, cotangents: Arrays
+) -> tuple[Arrays, tuple[Weights, ...]]:
+    """The gradients of `(x, h)` or `(x, h, c)`, and of the weights."""
+    if args.x.size == 0:
+        gradients, deltas = backward_data(spec, target, args, saved, cotangents)
+        return gradients, hoisted.backward_weights(spec, target, args, saved, deltas)
+    loop, order = recurrence(spec, args, saving=True), spec.order
+    dx, found = _backward(spec, target, loop, args, saved, cotangents)
+    (da,), (db,), count = found.inputs, found.products, len(args.weights)
+    live = args.masks.live(order, loop.frame.steps)
+    x = only(None if live is None else order.swap(live), args.x)
+    flags = args.masks.in_steps(order, loop.frame.steps)
+    stacked = {
+        "input_kernel": jnp.split(loop.product(target, "mni,mng->ig", x, da, FLOAT32), count, -1),
+        "recurrent_kernel": list(loop.kernel_gradient(target, saved.h, db, flags)),
+        "input_bias": jnp.split(da.sum((0, 1), dtype=FLOAT32), count),
+        "recurrent_bias": jnp.split(db.sum((0, 1), dtype=FLOAT32), count),
+        "peephole": list(jnp.stack(found.weights, 1).sum(2)) if found.weights else [],
+    }
+    return (dx, *found.state), tuple(
+        {name: stacked[name][index].astype(each.dtype) for name, each in weights.items()}
+        for index, weights in enumerate(args.weights)
+    )
+
+
+def backward_data(
+    spec: LayerSpec, target: Target, args: LayerArgs, saved: Saved, cotangents: Arrays
+) -> tuple[Arrays, Arrays]:
+    """As `hoisted.backward_data`, with the deltas in the layout that all implementations share."""
+    if args.x.size == 0:
+        return hoisted.backward_data(scan, spec, target, args, saved, cotangents)
+    dx, found = _backward(
+        spec, target, recurrence(spec, args, saving=True), args, saved, cotangents
+    )
+    da, db = (
+        spec.order.to_steps(jnp.split(spec.order.swap(each), len(args.weights), -1))
+        for each in (*found.inputs, *found.products)
+    )
+    if spec.config.cell == "gru":
+        da = jnp.concatenate([da, db[..., 2 * spec.config.hidden_size :]], -1)
+    return (dx, *found.state), (da.astype(FLOAT32),)
+
+
+def _backward(
+    spec: LayerSpec,
+    target: Target,
+    loop: Recurrence,
+    args: LayerArgs,
+    saved: Saved,
+    cotangents: Arrays,
+) -> tuple[jax.Array, Gradients]:
+    dy, *dstate = cotangents
+    flags = args.masks.in_steps(spec.order, loop.frame.steps)
+    recalled = saved[: len(loop.cell.recalled)]
+    found = loop.backward(
+        target, dy, _kernels(args), dstate, _cell_weights(spec, args), flags, recalled
+    )
+    (da,), x = found.inputs, args.x
+    if "input_kernel" not in args.weights[0]:
+        return da.reshape(*x.shape[:2], -1, x.shape[2]).sum(2, dtype=FLOAT32).astype(x.dtype), found
+    return loop.product(target, "mng,ig->mni", da, _input_kernels(args), x.dtype), found
+
+
+def _input_terms(spec: LayerSpec, target: Target, loop: Recurrence, args: LayerArgs) -> jax.Array:
+    """One product for both directions, in the dtype of x so that cuBLAS adds the bias itself."""
+    dtype = target.operand_dtype(args.x.dtype)
+    if "input_kernel" in args.weights[0]:
+        terms = loop.product(target, "mni,ig->mng", args.x, _input_kernels(args), dtype)
+    else:
+        terms = jnp.tile(args.x.astype(dtype), (1, 1, len(args.weights) * loop.cell.gates))
+    if spec.config.bias == "none":
+        return terms
+    biases = [hoisted.hoisted_bias(spec.config, each, FLOAT32) for each in args.weights]
+    return terms + jnp.concatenate(biases).astype(dtype)[None, None]
+
+
+def _input_kernels(args: LayerArgs) -> jax.Array:
+    return jnp.concatenate([each["input_kernel"].astype(args.x.dtype) for each in args.weights], -1)
+
+
+def _kernels(args: LayerArgs) -> jax.Array:
+    return jnp.stack([each["recurrent_kernel"].astype(args.x.dtype) for each in args.weights])
+
+
+def _has_candidate_bias(config: RnnConfig) -> bool:
+    return config.cell == "gru" and config.bias in ("double", "recurrent")
+
+
+def _cell_weights(spec: LayerSpec, args: LayerArgs) -> list[jax.Array]:
+    """The three peepholes, or the bias of a GRU's b_n, each `[D, 1, H]`."""
+    if spec.config.peephole:
+        return list(jnp.stack([each["peephole"] for each in args.weights], 1)[:, :, None])
+    if _has_candidate_bias(spec.config):
+        biases = jnp.stack([each["recurrent_bias"] for each in args.weights])
+        return [biases[:, None, 2 * spec.config.hidden_size :]]
+    return []
+
+
+def _step(
+    config: RnnConfig, saving: bool, a: Scalars, b: Scalars, state: Scalars, weights: Scalars
+) -> tuple[Scalars, Scalars]:
+    if config.cell == "lstm":
+        *new, kept = cells.lstm(config, list(map(jnp.add, a, b)), state[1], weights)
+    elif config.cell == "gru":
+        *new, kept = cells.gru(a, [*b[:2], sum(weights, b[2])], state[0])
+    else:
+        new = [cells.plain(config, a[0] + b[0])]
+        kept = tuple(new)
+    return new, kept if saving else ()
+
+
+def _step_backward(
+    config: RnnConfig, recalled: Scalars, dstate: Scalars, weights: Scalars
+) -> Gradients:
+    zero = jnp.zeros_like(dstate[0])
+    if config.cell == "gru":
+        (dr, dz, da_n, db_n), dh = cells.gru_backward(recalled[:-1], recalled[-1], dstate[0])
+        return Gradients((dr, dz, da_n), (dr, dz, db_n), (dh,), ())
+    if config.cell != "lstm":
+        return Gradients((), (cells.plain_backward(config, recalled[0], dstate[0]),), (zero,), ())
+    deltas, dc = cells.lstm_backward(config, recalled, dstate[0], dstate[1], weights)
+    dpeephole = cells.peephole_gradients(config, recalled, deltas) if config.peephole else ()
+    return Gradients((), deltas, (zero, dc), dpeephole)

@@ -1,0 +1,211 @@
+"""The two passes of any elementwise cell, with skipped steps and resets, as sweeps."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
+from jaxops._src.rnn.cuda.sweep import Frame, Scalars, Stream, Sweep
+from jaxops._src.rnn.steps import Flags, cleared, held, only
+
+FLOAT32 = np.dtype(np.float32)
+
+
+class Gradients(NamedTuple):
+    """Of a step's arguments: scalars from a cell, and whole arrays from `Recurrence.backward`."""
+
+    inputs: Scalars  # of a; empty if they are those of b
+    products: Scalars  # of b
+    state: Scalars  # of the old state, apart from what passes through b
+    weights: Scalars  # of as many of the weights as `Cell.learned` says
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """A step and its gradient, on tuples of scalars. `weights` do not change from step to step.
+
+    Attributes:
+        forward: `(a, b, state, weights) -> (state, extra)`, with an entry in `extra` for each part
+            of the streams `extras`.
+        backward: `(recalled, dstate, weights) -> Gradients`, with an entry in `recalled` for each
+            part of the streams `recalled`.
+        shares_deltas: Whether a and b have the same gradient.
+    """
+
+    forward: Callable[[Scalars, Scalars, Scalars, Scalars], tuple[Scalars, Scalars]]
+    backward: Callable[[Scalars, Scalars, Scalars], Gradients]
+    gates: int
+    states: int
+    weights: int
+    learned: int
+    extras: tuple[Stream, ...]
+    recalled: tuple[Stream, ...]
+    shares_deltas: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """A cell at the sizes of one call."""
+
+    frame: Frame
+    cell: Cell
+    skips: bool  # whether some steps may not be live
+    resets: bool
+
+    def forward_sweep(self, saving: bool) -> Sweep:
+        """Its vector is h. With `saving`, the h that each step read is kept."""
+        cell, dtype = self.cell, self.frame.dtype
+
+        def step(b: Scalars, a: Scalars, carried: Scalars, flags: Scalars) -> Sequence[Scalars]:
+            live, ends = self._read(flags)
+            old, weights = carried[: cell.states], carried[cell.states :]
+            new, extra = cell.forward(a, b, old, weights)
+            state = cleared(ends, held(live, new, old))
+            return state[:1], (only(live, new[0]), *extra), (*state, *weights)
+
+        return Sweep(
+            self.frame,
+            backward=False,
+            step=step,
+            products=cell.gates,
+            inputs=(Stream(dtype, cell.gates),),
+            carried=cell.states + cell.weights,
+            flags=2 * (self.skips or self.resets),
+            vectors=Stream(dtype, 1, in_step_order=True),
+            outputs=(Stream(dtype, 1), *cell.extras),
+            keep_vectors=saving,
+        )
+
+    def backward_sweep(self) -> Sweep:
+        """Its vector is the gradient of b, so its product is part of the gradient of h."""
+        cell, dtype = self.cell, self.frame.dtype
+
+        def step(
+            product: Scalars, inputs: Scalars, carried: Scalars, flags: Scalars
+        ) -> Sequence[Scalars]:
+            live, ends = self._read(flags)
+            (dy, *recalled), (dh, *dothers) = inputs, carried[: cell.states]
+            weights = carried[cell.states :][: cell.weights]
+            totals = carried[cell.states + cell.weights :]
+            dstate = cleared(ends, (dh + product[0], *dothers))
+            found = cell.backward(recalled, (dstate[0] + dy, *dstate[1:]), weights)
+            da, db, dweights = (
+                [only(live, each) for each in part]
+                for part in (found.inputs, found.products, found.weights)
+            )
+            totals = [total + each for total, each in zip(totals, dweights, strict=True)]
+            return db, da, (*held(live, found.state, dstate), *weights, *totals)
+
+        return Sweep(
+            self.frame,
+            backward=True,
+            step=step,
+            products=1,
+            inputs=(Stream(dtype, 1), *cell.recalled),
+            carried=cell.states + cell.weights + cell.learned,
+            flags=2 * (self.skips or self.resets),
+            vectors=Stream(dtype, cell.gates),
+            outputs=() if cell.shares_deltas else (Stream(dtype, cell.gates),),
+            keep_vectors=True,
+        )
+
+    def forward(
+        self,
+        target: Target,
+        a: jax.Array,
+        kernel: jax.Array,
+        state: Scalars,
+        weights: Scalars,
+        flags: Flags,
+        saving: bool,
+    ) -> tuple[jax.Array, Arrays, jax.Array | None, Arrays]:
+        """Returns y, the final state, with `saving` the h that each step read, and the extras.
+
+        `a` and y are laid out like x, `kernel` is `[D, H, G * H]`, and the parts of `state` are
+        `[D, B, H]`, to which the `weights` broadcast.
+        """
+        state = cleared(None if flags.fresh is None else flags.fresh[0], state)
+        first = [*state, *_spread(weights, state[0]), state[0]]
+        read, (y, *extras), last = self.forward_sweep(saving).run(
+            target, kernel.mT, first, _bits(flags), [a]
+        )
+        return y, last[: len(state)], read, tuple(extras)
+
+    def backward(
+        self,
+        target: Target,
+        dy: jax.Array,
+        kernel: jax.Array,
+        dstate: Scalars,
+        weights: Scalars,
+        flags: Flags,
+        recalled: Scalars,
+    ) -> Gradients:
+        """The gradients of a and b as one array each, which are 0 at skipped steps, and those of
+        the first state and the weights, `[D, B, H]`."""
+        cell, order = self.cell, self.frame.order
+        zeros = [jnp.zeros_like(dstate[0])] * cell.learned
+        first = [*dstate, *_spread(weights, dstate[0]), *zeros]
+        db, da, last = self.backward_sweep().run(
+            target, kernel, first, _bits(flags), [dy, *recalled]
+        )
+        assert db is not None
+        # The first step's product is left to XLA, which drops it if the state needs no gradient.
+        in_time = jnp.split(order.swap(db), len(order.reverse), -1)
+        ends = [each[-reverse] for each, reverse in zip(in_time, order.reverse, strict=True)]
+        dh = last[0] + self.product(target, "dbg,dhg->dbh", jnp.stack(ends), kernel, FLOAT32)
+        dfirst = cleared(
+            None if flags.fresh is None else flags.fresh[0], (dh, *last[1 : cell.states])
+        )
+        return Gradients(da or (db,), (db,), dfirst, last[cell.states + cell.weights :])
+
+    def kernel_gradient(
+        self, target: Target, read: jax.Array, db: jax.Array, flags: Flags
+    ) -> jax.Array:
+        """`[D, H, G * H]`, from the h that each step read and the gradient of b."""
+        order = self.frame.order
+        # Moving the narrow array to the layout of the wide one costs least.
+        h = order.swap(jnp.stack(order.from_steps(only(flags.live, read)), 2))
+        return self.product(target, "mndh,mndg->dhg", h, db.reshape(*h.shape[:3], -1), FLOAT32)
+
+    def product(
+        self, target: Target, formula: str, left: jax.Array, right: jax.Array, dtype: np.dtype
+    ) -> jax.Array:
+        """A large matrix product, which stays with XLA."""
+        narrow = target.operand_dtype(self.frame.dtype)
+        precision = lax.Precision.HIGHEST if self.frame.exact else lax.Precision.DEFAULT
+        wide = jnp.promote_types(narrow, dtype)
+        operands = left.astype(narrow), right.astype(narrow)
+        return jnp.einsum(
+            formula, *operands, precision=precision, preferred_element_type=wide
+        ).astype(dtype)
+
+    def _read(self, flags: Scalars) -> tuple[jax.Array | None, jax.Array | None]:
+        """Whether a step is live, and whether the state is zeroed after it."""
+        return flags[0] != 0 if self.skips else None, flags[1] != 0 if self.resets else None
+
+
+def is_exact(dtype: np.dtype, precision: lax.Precision | None) -> bool:
+    """Whether TF32 will not do. A default that names a dot algorithm is taken to say so."""
+    named = precision is None and jax.default_matmul_precision.value is not None
+    return dtype == FLOAT32 and (precision == lax.Precision.HIGHEST or named)
+
+
+def _spread(weights: Scalars, like: jax.Array) -> list[jax.Array]:
+    return [jnp.broadcast_to(each.astype(like.dtype), like.shape) for each in weights]
+
+
+def _bits(flags: Flags) -> jax.Array | None:
+    """Bit 0 says that a step is live, and bit 1 that the next one is fresh."""
+    bits = [] if flags.live is None else [flags.live[..., 0].astype(jnp.int32)]
+    if flags.fresh is not None:
+        bits.append(
+            2 * jnp.pad(flags.fresh[1:, ..., 0], ((0, 1), (0, 0), (0, 0))).astype(jnp.int32)
+        )
+    return sum(bits[1:], bits[0]) if bits else None
