@@ -74,7 +74,14 @@ def needs_torch(build: Callable[..., Contender | None]) -> Callable[..., Contend
             return None
         torch.backends.cudnn.benchmark = True
         device = "cpu" if on_cpu() else "cuda"
-        return build(torch, lambda array: torch.tensor(np.asarray(array), device=device), *args)
+
+        def tensor(array: Any) -> Any:
+            array = np.asarray(array)
+            if array.dtype == "bfloat16":  # which PyTorch cannot read from NumPy
+                return torch.tensor(array.astype(np.float32), device=device).bfloat16()
+            return torch.tensor(array, device=device)
+
+        return build(torch, tensor, *args)
 
     return guarded
 
@@ -86,4 +93,6 @@ def from_torch(torch: Any, fun: Callable[[], Any], arrays: Any = list) -> Conten
             torch.cuda.synchronize()
         return result
 
-    return Contender(run, lambda result: [each.detach().cpu().numpy() for each in arrays(result)])
+    return Contender(
+        run, lambda result: [each.detach().float().cpu().numpy() for each in arrays(result)]
+    )

@@ -69,7 +69,7 @@ def _check_agreement(field: dict[str, Contender], tolerance: float) -> dict[str,
         start = time.perf_counter()
         result = contender.run()
         seconds[name] = time.perf_counter() - start
-        arrays = [np.array(each) for each in contender.arrays(result)]
+        arrays = [np.array(each, np.float32) for each in contender.arrays(result)]
         expected = expected or arrays
         for index, (got, want) in enumerate(zip(arrays, expected, strict=True)):
             error = np.linalg.norm((got - want).ravel()) / np.linalg.norm(want.ravel())

@@ -1,10 +1,12 @@
 """One small call of each op, for the tests that every op must pass."""
 
 import numpy as np
+import pytest
 
 from tests.conv import cases as conv
 from tests.losses import cases as losses
 from tests.rnn import cases as rnn
+from tests.support import implementations
 
 _MAKERS = losses.MAKERS | conv.MAKERS | rnn.MAKERS
 NAMES = list(_MAKERS)
@@ -12,3 +14,10 @@ NAMES = list(_MAKERS)
 
 def make(name, rows=4):
     return _MAKERS[name](np.random.default_rng(0), rows)
+
+
+EVERY_IMPLEMENTATION = [
+    pytest.param(name, *each.values, marks=each.marks)
+    for name in NAMES
+    for each in implementations(*make(name).implementations)
+]

@@ -1,4 +1,4 @@
-"""Every op, as `implementation=None` runs it, equals its reference under JAX's transformations."""
+"""Every implementation of every op equals its reference under JAX's transformations."""
 
 import functools
 
@@ -58,7 +58,15 @@ def remat_and_jacobians(run, w, x, extra):
     return gradient(jax.checkpoint(run))(w, x, extra), jax.jacfwd(small)(at), jax.jacrev(small)(at)
 
 
-@pytest.mark.parametrize("name", cases.NAMES)
+@functools.cache
+def transformed(transform, name, implementation):
+    case = cases.make(name)
+    run = functools.partial(case.run, implementation=implementation)
+    with jax.numpy_dtype_promotion("strict"), jax.default_matmul_precision("highest"):
+        return jax.jit(functools.partial(transform, run))(case.weights, case.x, case.extra)
+
+
+@pytest.mark.parametrize(("name", "implementation"), cases.EVERY_IMPLEMENTATION)
 @pytest.mark.parametrize(
     "transform",
     [
@@ -70,15 +78,9 @@ def remat_and_jacobians(run, w, x, extra):
         remat_and_jacobians,
     ],
 )
-def test_equals_the_reference(transform, name):
-    case = cases.make(name)
-
-    def result(implementation):
-        run = functools.partial(case.run, implementation=implementation)
-        return jax.jit(functools.partial(transform, run))(case.weights, case.x, case.extra)
-
-    with jax.numpy_dtype_promotion("strict"):
-        assert_close(result(None), result("reference"), 5e-5)
+def test_equals_the_reference(transform, name, implementation):
+    expected = transformed(transform, name, "reference")
+    assert_close(transformed(transform, name, implementation), expected, 5e-5)
 
 
 @pytest.mark.parametrize("name", cases.NAMES)

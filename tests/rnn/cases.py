@@ -12,7 +12,7 @@ def _rnn(config):
 
     def make(rng, rows):
         params, x, _ = random_case(rng, config, 4, rows)
-        return Case(run, params, x, rng.integers(0, 5, rows))
+        return Case(run, params, x, rng.integers(0, 5, rows), ("xla", "native", "cuda"))
 
     return make
 

@@ -1,4 +1,4 @@
-"""What the shared suite does not reach of the Pallas kernels: every plan, and their limits."""
+"""What the shared suite does not reach of the Pallas kernels: their blocks and their limits."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ import jaxops
 from jaxops._src.backend.target import Target
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES
-from jaxops._src.rnn.pallas import loops, tpu
+from jaxops._src.rnn.pallas import loops, plan
 from jaxops._src.rnn.spec import LayerSpec
 from jaxops._src.rnn.xla import scan
 from tests.rnn import oracle
@@ -69,24 +69,8 @@ def assert_loops_match_scan(config, steps, rows):
     assert_close(*(both(module, loop, inputs, state, dy) for module in (loops, scan)))
 
 
-def plan_of(config, platform, steps, rows):
-    spec = LayerSpec(config, True, None)
-    return loops.plan_for(spec, Target(platform), steps, rows, jnp.dtype("float32"))
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        Config("lstm", 1, 256),
-        Config("lstm", 1, 70, peephole=True, cell_clip=(0.1, 0.8)),
-        Config("gru", 1, 300),
-    ],
-    ids=["whole tiles", "one padded tile", "too wide to prefetch"],
-)
-def test_gpu_kernel_with_streamed_weights(config):
-    plan = plan_of(config, "cuda", 3, 19)
-    assert plan.exchange and plan.rows < 19
-    assert_loops_match_scan(config, 3, 19)
+def plan_of(config, steps, rows):
+    return plan.plan_for(LayerSpec(config, True, None), steps, rows, jnp.dtype("float32"), True)
 
 
 @pytest.mark.parametrize(
@@ -95,10 +79,9 @@ def test_gpu_kernel_with_streamed_weights(config):
     ids=["a short last block of steps", "two blocks of rows"],
 )
 def test_tpu_kernel_across_blocks(config, rows, block, monkeypatch):
-    monkeypatch.setenv("JAXOPS_PALLAS_INTERPRET", "tpu")
-    monkeypatch.setattr(tpu, "_BLOCK_UNITS", 2 * 8 * 128)
-    plan = plan_of(config, "cpu", 3, rows)
-    assert (plan.steps, plan.rows) == block
+    monkeypatch.setattr(plan, "_BLOCK_UNITS", 2 * 8 * 128)
+    chosen = plan_of(config, 3, rows)
+    assert (chosen.steps, chosen.rows) == block
     assert_loops_match_scan(config, 3, rows)
 
 
@@ -110,20 +93,15 @@ def test_tpu_kernel_has_no_race_and_stays_in_bounds(monkeypatch, capsys):
         num_cores_or_threads=2,
     )
     config = Config("lstm", 1, 20)
-    plan = dataclasses.replace(plan_of(config, "tpu", 3, 5), steps=2, interpret=strict)
-    monkeypatch.setattr(loops, "plan_for", lambda *_: plan)
+    chosen = dataclasses.replace(plan_of(config, 3, 5), steps=2, interpret=strict)
+    monkeypatch.setattr(loops, "plan_for", lambda *_, **__: chosen)
     assert_loops_match_scan(config, 3, 5)
     assert "RACE DETECTED" not in capsys.readouterr().out
 
 
 def test_tpu_kernel_in_a_whole_layer(monkeypatch):
-    # The variable is read when lowering, and jit keeps what it has lowered: no other test may
-    # use this config.
-    monkeypatch.setenv("JAXOPS_PALLAS_INTERPRET", "tpu")
-    plans = []
-    monkeypatch.setattr(tpu, "plan", lambda *a, plan=tpu.plan: plans.append(plan(*a)) or plans[-1])
+    monkeypatch.setenv("JAXOPS_PALLAS_INTERPRET", "tpu")  # as the first release spelt it
     assert_matches_xla(Config("gru", 3, 43), 4, 3, jnp.bfloat16, 2e-2)
-    assert len(plans) == 2
 
 
 @pytest.mark.usefixtures("interpreted")
@@ -147,24 +125,16 @@ def test_vmap_over_weights_inside_shard_map():
     assert_close(jax.jit(sharded)(params, x), jax.jit(train, static_argnums=0)("xla", params, x))
 
 
-def traced_forward(platform, precision):
+def traced_forward(precision):
     spec = LayerSpec(Config("lstm", 1, 128), True, precision)
     loop = scan.Recurrence(jnp.zeros((2, 128, 512)), None, None, None, None, None)
-    run = functools.partial(loops.forward, spec, Target(platform), loop, save=False)
+    run = functools.partial(loops.forward, spec, Target("tpu"), loop, save=False)
     return str(jax.make_jaxpr(run)(jnp.zeros((3, 2, 1, 512)), (jnp.zeros((2, 1, 128)),) * 2))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_precision_reaches_every_product(platform):
-    text = traced_forward(platform, jax.lax.Precision.HIGHEST)
+def test_precision_reaches_every_product():
+    text = traced_forward(jax.lax.Precision.HIGHEST)
     assert text.count("dot_general") == text.count("(Precision.HIGHEST, Precision.HIGHEST)") == 4
-
-
-def test_streaming_waits_for_the_state_before_multiplying():
-    """Values cannot show a missing barrier, since the interpreter has one thread."""
-    text = traced_forward("cuda", None)
-    assert text.count("debug_barrier") == 1
-    assert text.index("debug_barrier") < text.index("dot_general")
 
 
 def test_cell_clip_keeps_nan_without_min_or_max():
@@ -175,16 +145,10 @@ def test_cell_clip_keeps_nan_without_min_or_max():
     assert not {"max", "min", "clamp"} & set(str(jax.make_jaxpr(clip)(kept)).split())
 
 
-@pytest.mark.parametrize(
-    ("platform", "device", "kernel"),
-    [
-        ("cuda", ("NVIDIA H100 80GB HBM3", 132, "gpu"), "triton"),
-        ("tpu", ("TPU v5 lite", 1, "tpu"), "tpu_custom_call"),
-    ],
-)
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.filterwarnings("error::DeprecationWarning:jaxops")
-def test_lowers_for_the_chip_only_when_asked(platform, device, kernel, x64):
+def test_lowers_for_the_chip_only_when_asked(x64):
+    platform, device, kernel = "tpu", ("TPU v5 lite", 1, "tpu"), "tpu_custom_call"
     config = Config("lstm", 3, 130)
     params, x, _ = oracle.random_case(np.random.default_rng(0), config, 20, 9)
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(*device))
@@ -216,6 +180,18 @@ def test_what_it_lacks_is_refused_at_the_call(config, dtype, message):
         args = oracle.random_case(np.random.default_rng(0), config, dtype=dtype)
         with pytest.raises(ValueError, match=f"implementation='pallas': it lacks .*{message}"):
             jax.eval_shape(functools.partial(jaxops.rnn, config, implementation="pallas"), *args)
+
+
+def test_on_a_gpu_the_name_warns_and_means_none():
+    config = Config("gru", 2, 3)
+    args = oracle.random_case(np.random.default_rng(0), config)
+
+    def lowered(implementation):
+        run = jax.jit(lambda *args: jaxops.rnn(config, *args, implementation=implementation))
+        return run.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+    with pytest.warns(DeprecationWarning, match="'pallas' now does what None does"):
+        assert lowered("pallas") == lowered(None)
 
 
 def test_a_cpu_interprets_only_on_request(monkeypatch):

@@ -53,27 +53,29 @@ def test_cells_with_lengths_and_resets(cell, implementation):
 
 @st.composite
 def configs(draw, implementation):
-    pallas = implementation == "pallas"
+    pallas, kernel = implementation == "pallas", implementation in ("pallas", "cuda")
     cell = draw(st.sampled_from(CELLS[:2] if pallas else CELLS))
     hidden = draw(st.integers(1, 40))
     options = {
-        "num_layers": 1 if pallas else draw(st.integers(1, 2)),  # interpreting is slow
+        "num_layers": 1 if kernel else draw(st.integers(1, 2)),  # interpreting is slow
         "bias": draw(st.sampled_from(["double", "input", "recurrent", "none"])),
         **draw(st.sampled_from([{}, {"bidirectional": True}, {"reverse": True}])),
     }
     if implementation != "native":
         options["skip_input"] = draw(st.booleans())
-        if cell == "gru" and not pallas:
+        if cell == "gru" and not kernel:
             options["reset_after"] = draw(st.booleans())
         if cell == "lstm":
-            options["proj_size"] = None if pallas else draw(st.none() | st.integers(1, 9))
+            options["proj_size"] = None if kernel else draw(st.none() | st.integers(1, 9))
             options["cell_clip"] = draw(st.sampled_from([None, 0.7, (-0.3, 1.1)]))
             options["peephole"] = draw(st.booleans())
     inputs = hidden if options.get("skip_input") else draw(st.integers(1, 20))
     return jaxops.RnnConfig(cell, inputs, hidden, **options)
 
 
-@pytest.mark.parametrize("implementation", implementations("reference", "xla", "native", "pallas"))
+@pytest.mark.parametrize(
+    "implementation", implementations("reference", "xla", "native", "cuda", "pallas")
+)
 @hypothesis.given(data=st.data())
 def test_option_combinations(implementation, data):
     config = data.draw(configs(implementation))
@@ -119,7 +121,7 @@ def test_shapes_that_split_the_work_differently(cell, steps, rows, hidden, imple
     check(jaxops.RnnConfig(cell, 150, hidden), implementation, steps, rows, resets=resets)
 
 
-@pytest.mark.parametrize("implementation", ["reference", "xla", "pallas"])
+@pytest.mark.parametrize("implementation", implementations("reference", "xla", "cuda", "pallas"))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2e-2), (jnp.float16, 3e-3)])
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_half_precision(cell, dtype, tolerance, implementation):

@@ -3,15 +3,33 @@
 import functools
 
 import jax
+import numpy as np
 
 from jaxops._src.rnn.api import rnn
 from jaxops._src.rnn.config import RnnConfig
-from jaxops._src.rnn.params import init_rnn
+from jaxops._src.rnn.params import param_shapes
 from jaxops._src.selfcheck import Check, random
 
 
 def checks() -> list[Check]:
-    """A small call of each kernel."""
-    config = RnnConfig("lstm", 8, 24)
-    arguments = init_rnn(jax.random.key(0), config), random("float32", 3, 5, 8)
-    return [Check("LSTM", ("native",), functools.partial(rnn, config), arguments)]
+    """Each dtype, in one block and in a team of blocks."""
+    return [
+        _layer(RnnConfig("lstm", 8, 24), "float32", ("native", "cuda")),
+        _layer(RnnConfig("lstm", 8, 200, bidirectional=True), "bfloat16", ("cuda",)),
+        _layer(RnnConfig("gru", 8, 131), "float32", ("native", "cuda"), precision="highest"),
+        _layer(RnnConfig("gru", 8, 40, reverse=True), "float16", ("cuda",)),
+    ]
+
+
+def _layer(
+    config: RnnConfig, dtype: str, backends: tuple[str, ...], precision: str | None = None
+) -> Check:
+    params = jax.tree.map(
+        lambda shape: random(dtype, *shape, scale=config.hidden_size**-0.5),
+        param_shapes(config),
+        is_leaf=lambda node: isinstance(node, tuple),
+    )
+    resets = np.arange(21).reshape(3, 7) % 5 == 4
+    run = functools.partial(rnn, config, lengths=[7, 2, 5], resets=resets, precision=precision)
+    name = f"{config.cell} of {config.hidden_size} units"
+    return Check(name, backends, run, (params, random(dtype, 3, 7, config.input_size)))

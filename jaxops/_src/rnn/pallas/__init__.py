@@ -1,4 +1,4 @@
-"""The time loops of an LSTM or GRU layer as Pallas kernels: one launch for all steps.
+"""The time loops of an LSTM or GRU layer as Pallas kernels for a TPU: one launch for all steps.
 
 Pallas is slow to import and changes often, so nothing imports it until a kernel is lowered.
 """
@@ -9,7 +9,7 @@ from jaxops._src.backend.backends import KernelBackend
 from jaxops._src.backend.target import Target, flag
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec
 
-# The widest layer whose weights fit a TPU's VMEM, and whose state fits a GPU's registers.
+# The widest layer whose weights fit a TPU's VMEM.
 MAX_HIDDEN_SIZE = 512
 
 
@@ -18,12 +18,15 @@ class _Pallas(KernelBackend):
 
     def absent(self, target: Target) -> str | None:
         interpreted = target.platform == "cpu" and flag("JAXOPS_PALLAS_INTERPRET")
-        if target.platform in ("cuda", "tpu") or interpreted:
+        if target.platform == "tpu" or interpreted:
             return None
         return (
-            f"it runs on NVIDIA GPUs and TPUs, and this is compiled for {target.platform} "
+            f"it runs on TPUs, and this is compiled for {target.platform} "
             "(JAXOPS_PALLAS_INTERPRET=1 interprets it on a CPU)"
         )
+
+    def retired(self, target: Target) -> str | None:
+        return "its GPU kernel has been replaced by 'cuda'" if target.platform == "cuda" else None
 
 
 PALLAS = _Pallas()

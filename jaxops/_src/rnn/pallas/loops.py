@@ -1,7 +1,6 @@
-"""The two functions of `scan`, by padding their arrays to a chip's plan and launching a kernel."""
+"""The two functions of `scan`, by padding their arrays to the plan and launching a kernel."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu
 
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.padding import resize, round_up
 from jaxops._src.rnn.pallas import kernels
-from jaxops._src.rnn.pallas.plan import Plan
+from jaxops._src.rnn.pallas.plan import Plan, plan_for
 from jaxops._src.rnn.spec import LayerSpec, Saved
 from jaxops._src.rnn.xla import scan
 from jaxops._src.rnn.xla.scan import Recurrence
@@ -46,18 +46,6 @@ def backward(
     return (found["deltas"],), dfirst
 
 
-def plan_for(spec: LayerSpec, target: Target, steps: int, rows: int, dtype: Any) -> Plan:
-    """A CPU interprets the GPU's kernel, or the TPU's under `JAXOPS_PALLAS_INTERPRET=tpu`."""
-    interpret = target.platform == "cpu"
-    if (os.environ.get("JAXOPS_PALLAS_INTERPRET") if interpret else target.platform) == "tpu":
-        from jaxops._src.rnn.pallas import tpu
-
-        return tpu.plan(spec, steps, rows, dtype, interpret)
-    from jaxops._src.rnn.pallas import gpu
-
-    return gpu.plan(spec, steps, rows, dtype, interpret)
-
-
 def _launch(
     kernel: Callable[..., None],
     spec: LayerSpec,
@@ -69,7 +57,8 @@ def _launch(
 ) -> tuple[dict[str, jax.Array], Arrays]:
     """Returns the `results`, each so many hidden sizes wide per step, and the last state."""
     total, directions, rows, _ = next(iter(steps.values())).shape
-    hidden, plan = spec.config.hidden_size, plan_for(spec, target, total, rows, loop.kernel.dtype)
+    hidden = spec.config.hidden_size
+    plan = plan_for(spec, total, rows, loop.kernel.dtype, interpret=target.platform == "cpu")
     padded_rows, blocks = round_up(rows, plan.rows), pl.cdiv(total, plan.steps)
 
     # Padded units have zero weights in and out, so whatever they hold reaches no real unit.
@@ -87,15 +76,13 @@ def _launch(
     if (flags := _flags(loop)) is not None:
         given["flags"] = resize(flags, -2, rows, padded_rows)
 
-    def result(leading: tuple[int, ...], width: int, dtype: Any = jnp.float32) -> Any:
+    def result(leading: tuple[int, ...], width: int) -> jax.ShapeDtypeStruct:
         varying = jax.typeof(first[0]).manual_axis_type  # which shard_map wants to be told
         shape = (*leading, directions, padded_rows, width)
-        return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying)
+        return jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=varying)
 
     shapes = {name: result((total,), count * plan.width) for name, count in results.items()}
     shapes["last"] = (result((), plan.width),) * len(first)
-    if plan.exchange:
-        shapes["exchange"] = result((2,), weights.shape[1], plan.dtype)
 
     block_specs = functools.partial(_block_specs, plan, blocks, kernel is kernels.backward)
     (found,) = pl.pallas_call(
@@ -104,7 +91,9 @@ def _launch(
         grid=(directions, padded_rows // plan.rows, blocks),
         in_specs=(block_specs(given),),
         out_specs=(block_specs(shapes),),
-        compiler_params=plan.compiler_params,
+        compiler_params=tpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary")
+        ),
         interpret=plan.interpret,
         name=f"{spec.config.cell}_{kernel.__name__}",
     )(given)
@@ -121,8 +110,6 @@ def _block_specs(plan: Plan, blocks: int, backwards: bool, arrays: dict[str, Any
             return pl.BlockSpec((None, *array.shape[1:]), lambda d, r, s: (d, zero, zero))
         if name in ("first", "last"):
             return pl.BlockSpec(rows, lambda d, r, s: (d, r, zero))
-        if name == "exchange":
-            return pl.BlockSpec((2, *rows), lambda d, r, s: (zero, d, r, zero))
         return pl.BlockSpec(
             (plan.steps, *rows), lambda d, r, s: (blocks - 1 - s if backwards else s, d, r, zero)
         )

@@ -1,25 +1,21 @@
-"""What a chip decides about a kernel: how the work is cut up, and how it multiplies."""
+"""How a TPU's work is cut up: weights and state stay in VMEM while blocks of steps stream past."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu
 
+from jaxops._src.rnn.padding import round_up
+from jaxops._src.rnn.spec import LayerSpec
 
-class Product(Protocol):
-    """Multiplies one matrix per step, handed over a tile at a time, by the recurrent weights."""
-
-    def put(self, t: jax.Array, column: int, tile: jax.Array) -> None:
-        """Sets the tile of step `t`'s matrix that starts at `column`."""
-
-    def finish(self) -> None:
-        """Says that all of this step's tiles have been put."""
-
-    def get(self, t: jax.Array, columns: Sequence[int]) -> list[jax.Array]:
-        """The tiles of the result that start at `columns`, in float32."""
+_SUBLANES, _LANES = 8, 128  # the shape of a vector register
+# Rows x units x steps in a block. A step moves at most 11 float32 values per unit and blocks are
+# double-buffered, so this is 2.75 MiB of the 16 MiB of VMEM that a kernel gets by default.
+_BLOCK_UNITS = 2**15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,22 +25,30 @@ class Plan:
     rows: int  # per block; the batch is padded to a multiple
     steps: int  # per block; the last may be short
     width: int  # the hidden size, padded
-    tile: int  # how many hidden units are computed at once; divides `width`
-    dtype: Any  # of the products' operands
+    dtype: np.dtype  # of the products' operands
     precision: lax.Precision | None
-    product: Callable[["Plan", Any, Any], Product]  # from the refs of the weights and the exchange
-    compiler_params: Any
-    interpret: Any  # as `pallas_call` takes it
-    exchange: bool = False  # whether `product` needs memory for two steps' matrices
-    prefetch: bool = False  # whether to start each step's reads during the step before
-
-    @property
-    def tiles(self) -> range:
-        """The first hidden unit of each tile."""
-        return range(0, self.width, self.tile)
+    interpret: bool | tpu.InterpretParams
 
     def dot(self, left: jax.Array, right: jax.Array) -> jax.Array:
-        """One product of tiles, summed in float32."""
+        """One product, summed in float32."""
         # Products of 16-bit floats are exact in float32, and Mosaic refuses to be asked for more.
         precision = self.precision if self.dtype == jnp.float32 else lax.Precision.DEFAULT
-        return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)
+        return jnp.dot(
+            left.astype(self.dtype), right, precision=precision, preferred_element_type=jnp.float32
+        )
+
+
+def plan_for(spec: LayerSpec, steps: int, rows: int, dtype: np.dtype, interpret: bool) -> Plan:
+    """Takes as many rows at once as fit, since each step loads all weights into the MXU."""
+    width = round_up(spec.config.hidden_size, _LANES)
+    most_rows = _BLOCK_UNITS // width // _SUBLANES * _SUBLANES
+    rows = round_up(pl.cdiv(rows, pl.cdiv(rows, most_rows)), _SUBLANES)
+    return Plan(
+        rows=rows,
+        steps=min(steps, _BLOCK_UNITS // (rows * width)),
+        width=width,
+        # Mosaic has neither float16 nor three-pass products, so both are rounded up.
+        dtype=np.dtype(np.float32) if dtype == jnp.float16 else dtype,
+        precision=lax.Precision.HIGHEST if spec.precision == lax.Precision.HIGH else spec.precision,
+        interpret=interpret,
+    )
