@@ -20,6 +20,7 @@ class Rnn(NamedTuple):
     hidden: int
     bidirectional: bool = False
     ragged: bool = False  # lengths spread evenly up to `steps`: half the batch is padding
+    dtype: str = "float32"
 
     def jobs(self) -> list[Job]:
         return jobs(self)
@@ -43,7 +44,27 @@ FAMILIES = {
         f"lstm T{steps} B4 I32 H64": Rnn("lstm", steps, 4, 32, 64) for steps in (100, 1000, 10000)
     },
 }
-GPU_FAMILIES = FAMILIES
+_GPU_SIZES = [
+    (1000, 8, 64),
+    (256, 32, 128),
+    (256, 64, 256),
+    (256, 64, 512),
+    (128, 64, 1024),
+    (128, 1024, 128),
+]
+_GPU_SHAPES = [
+    *(Rnn("lstm", t, b, h, h, dtype=d) for t, b, h in _GPU_SIZES for d in ("bfloat16", "float32")),
+    Rnn("gru", 256, 32, 128, 128),
+    Rnn("gru", 256, 64, 512, 512, dtype="bfloat16"),
+    Rnn("lstm", 256, 32, 256, 256, bidirectional=True, dtype="bfloat16"),
+    Rnn("gru", 200, 20, 200, 200, bidirectional=True),
+]
+GPU_FAMILIES = {
+    "rnn": {
+        f"{s.cell} T{s.steps} B{s.batch} H{s.hidden}{' both ways' * s.bidirectional} {s.dtype}": s
+        for s in _GPU_SHAPES
+    }
+}
 
 
 def jobs(shape: Rnn) -> list[Job]:
@@ -51,10 +72,15 @@ def jobs(shape: Rnn) -> list[Job]:
         shape.cell, shape.inputs, shape.hidden, bidirectional=shape.bidirectional
     )
     params = jax.tree.map(
-        lambda each: random(each.size, *each.shape, scale=0.5 * shape.hidden**-0.5),
+        lambda each: random(each.size, *each.shape, scale=0.5 * shape.hidden**-0.5).astype(
+            shape.dtype
+        ),
         jaxops.init_rnn(jax.random.key(0), config),
     )
-    x, dy = (random(n, shape.steps, shape.batch, n) for n in (shape.inputs, config.output_size))
+    x, dy = (
+        random(n, shape.steps, shape.batch, n).astype(shape.dtype)
+        for n in (shape.inputs, config.output_size)
+    )
     lengths = np.linspace(shape.steps, 1, shape.batch).astype(np.int32) if shape.ragged else None
     positions = shape.steps * shape.batch if lengths is None else int(lengths.sum())
     flops = 2 * positions * sum(each.size for each in jax.tree.leaves(params) if each.ndim == 2)
@@ -67,10 +93,17 @@ def jobs(shape: Rnn) -> list[Job]:
             "Flax": functools.partial(_flax, *data),
             "PyTorch": functools.partial(_torch, *data),
         }
+        if (
+            shape.dtype == "bfloat16" and not contenders.on_cpu()
+        ):  # cuDNN is often faster in float16
+            halves = jax.tree.map(lambda a: a.astype("f2") if a.dtype == x.dtype else a, data[1:])
+            builders["PyTorch float16"] = functools.partial(_torch, config, *halves)
+        rivals, tolerance = ("PyTorch", "PyTorch float16"), 1e-4 if x.itemsize == 4 else 3e-2
         if train:
-            return Job("train", builders, ("PyTorch",), 3 * flops)
-        builders["ORT"] = functools.partial(_onnx_runtime, *data[:-1])
-        return Job("forward", builders, ("PyTorch", "ORT"), flops)
+            return Job("train", builders, rivals, 3 * flops, tolerance=tolerance)
+        if shape.dtype == "float32":
+            builders["ORT"] = functools.partial(_onnx_runtime, *data[:-1])
+        return Job("forward", builders, (*rivals, "ORT"), flops, tolerance=tolerance)
 
     return [job(False), job(True)]
 
@@ -131,9 +164,9 @@ def _torch(torch: Any, tensor: Any, config: Any, params: Any, x: Any, lengths: A
     kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU, "tanh": torch.nn.RNN}[config.cell]
     module = kind(config.input_size, config.hidden_size, bidirectional=config.bidirectional)
     weights = jaxops.interop.rnn_to_torch(config, params)
-    module.load_state_dict({name: torch.tensor(each) for name, each in weights.items()})
+    module.load_state_dict({name: tensor(each) for name, each in weights.items()})
     x, packing = tensor(x).requires_grad_(dy is not None), torch.nn.utils.rnn
-    module.to(x.device).train(dy is not None)
+    module.to(x.device, x.dtype).train(dy is not None)
 
     def forward() -> Any:
         if lengths is None:

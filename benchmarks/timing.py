@@ -19,7 +19,8 @@ _TF32 = 3e-2  # the tolerance on accelerators, whose default products keep 10 bi
 
 def measure(job: Job, rounds: int, only: set[str] | None) -> dict[str, Any]:
     """Each contender's median time, and its median ratio to jaxops' time in the same round."""
-    built = {name: build() for name, build in job.builders.items() if not only or name in only}
+    asked = [name for name in job.builders if not only or {name, name.split()[0]} & only]
+    built = {name: job.builders[name]() for name in asked}
     field = {name: each for name, each in built.items() if each}
     first = _check_agreement(field, job.tolerance if contenders.on_cpu() else _TF32)
     turns: dict[str, list[float]] = {name: [] for name in field}

@@ -16,10 +16,14 @@ def test_forward_and_backward_compile(chip, name, dtype):
     case = cases.make(name).as_dtype(dtype)
     train = jax.value_and_grad(lambda *args: case.run(*args).sum(), (0, 1))
     lowered = chip.lower(train, case.weights, case.x, case.extra.astype("int32"))
-    assert "custom_call" not in lowered.as_text()  # no C++ kernel, and no host callback
-    if name.startswith("conv"):  # not rewritten as it is for a CPU
+    # No C++ kernel for a CPU, and no host callback.
+    calls = set(re.findall(r"custom_call @(\w+)", lowered.as_text()))
+    assert calls <= ({"jaxops_cuda"} if chip.name == "h100" else set())
+    if name in ("conv", "conv-transpose") and not calls:  # not rewritten as it is for a CPU
         assert lowered.as_text().count("stablehlo.convolution") == 3
-    assert not re.search(r'custom_call_target="(jaxops|.*callback)', lowered.compile().as_text())
+    assert not re.search(
+        r'custom_call_target="(jaxops"|[^"]*callback)', lowered.compile().as_text()
+    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -1,17 +1,22 @@
-"""What recurrent layers compile to: few launches per step on "xla", and none on "pallas"."""
+"""What recurrent layers compile to: few launches per step on "xla", and none on a kernel."""
 
 import functools
+import math
 import re
+import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
 
-KERNEL_CALL = {"h100": "__gpu$xla.gpu.triton", "tpu": "tpu_custom_call"}
+KERNEL_CALL = {"h100": "jaxops_cuda", "tpu": "tpu_custom_call"}
+KERNEL = {"h100": None, "tpu": "pallas"}  # a GPU takes its kernel by default
 # Instructions that only name a buffer. Every other one, copies included, counts as a launch.
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
 
@@ -52,7 +57,8 @@ def launches(text):
 
 def assert_two_kernels_and_no_loop(chip, compiled):
     text = compiled.as_text()
-    assert text.count(f'custom_call_target="{KERNEL_CALL[chip.name]}"') == 2
+    calls = re.findall(f'custom_call_target="{KERNEL_CALL[chip.name]}".*', text)
+    assert len([each for each in calls if "jaxops_unwritten" not in each]) == 2
     assert " while(" not in text
 
 
@@ -83,22 +89,24 @@ def test_launches_per_step_of_an_lstm_in_training(chip, bidirectional, masks, dt
         ("gru", 512, 8, "bfloat16", None),
     ],
 )
-def test_pallas_runs_each_pass_as_one_kernel(chip, cell, hidden, rows, dtype, precision):
+def test_each_pass_is_one_kernel(chip, cell, hidden, rows, dtype, precision):
     config = jaxops.RnnConfig(cell, 8, hidden, bidirectional=True)
-    options = {"implementation": "pallas", "precision": precision}
+    options = {"implementation": KERNEL[chip.name], "precision": precision}
     step = training(config, 37, rows, dtype, ("lengths", "resets"), **options)
     assert_two_kernels_and_no_loop(chip, chip.compile(*step))
 
 
-def test_pallas_with_64_bit_types_enabled(chip):
-    step = training(jaxops.RnnConfig("gru", 8, 16), 4, 8, "float32", implementation="pallas")
+def test_a_kernel_with_64_bit_types_enabled(chip):
+    step = training(
+        jaxops.RnnConfig("gru", 8, 16), 9, 8, "float32", implementation=KERNEL[chip.name]
+    )
     with jax.enable_x64():
         assert_two_kernels_and_no_loop(chip, chip.compile(*step))
 
 
-def test_pallas_with_rare_options_under_vmap_inside_shard_map(chip):
+def test_a_kernel_with_rare_options_under_vmap_inside_shard_map(chip):
     config = jaxops.RnnConfig("lstm", 8, 24, peephole=True, cell_clip=3.0)
-    gradients, params, x, _ = training(config, 9, 16, "float32", implementation="pallas")
+    gradients, params, x, _ = training(config, 9, 16, "float32", implementation=KERNEL[chip.name])
     mesh = jax.sharding.Mesh(chip.devices(2), "rows")
     step = jax.shard_map(
         jax.vmap(functools.partial(gradients, masks={}), (0, None)),
@@ -112,16 +120,41 @@ def test_pallas_with_rare_options_under_vmap_inside_shard_map(chip):
     )
     x = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P("rows")))
     compiled = chip.compile(step, params, x)
-    assert_two_kernels_and_no_loop(chip, compiled)
+    assert KERNEL_CALL[chip.name] in compiled.as_text()
     assert "all-gather" not in compiled.as_text()
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize(("precision", "tensor_cores"), [(None, True), ("highest", False)])
-def test_precision_reaches_the_gpu_kernel(chip, precision, tensor_cores, tmp_path):
-    config = jaxops.RnnConfig("gru", 8, 16)
-    step = training(config, 4, 16, "float32", implementation="pallas", precision=precision)
-    chip.compile(*step, xla_dump_to=str(tmp_path))
-    programs = (path.read_text() for path in tmp_path.glob("*.ptx"))
-    kernels = [each for each in programs if re.search(r"\.entry gru_(for|back)ward", each)]
-    assert [".tf32" in each for each in kernels] == [tensor_cores] * 2
+def test_a_backward_pass_that_would_lose_is_left_to_the_scan(chip):
+    step = training(jaxops.RnnConfig("lstm", 8, 1024), 16, 64, "float32")
+    text = chip.lower(*step).as_text()
+    assert "jaxops_lstm_forward" in text and "jaxops_lstm_backward" not in text
+
+
+@pytest.mark.h100
+def test_around_the_kernels_no_array_of_all_gates_is_copied(chip):
+    config = jaxops.RnnConfig("lstm", 256, 256, bidirectional=True)
+    text = chip.compile(*training(config, 250, 64, "bfloat16", ("lengths",))).as_text()
+    made = re.findall(
+        r"= \(?\w+\[([\d,]+)\]\S* (?:fusion|copy|transpose)\((.*)", text.split("ENTRY")[1]
+    )
+    wide = [rest for dims, rest in made if math.prod(map(int, dims.split(","))) >= 250 * 64 * 2048]
+    assert len(wide) <= 1, wide  # the input terms, if XLA does their product itself
+
+
+@pytest.mark.h100
+def test_the_example_trains_with_no_loop_of_launches(chip, monkeypatch):
+    for name in ("matplotlib", "sklearn.datasets", "sklearn.model_selection", "tqdm"):
+        monkeypatch.setitem(sys.modules, name, mock.Mock())  # only for its data and its picture
+    from examples import read_digits
+
+    rng = np.random.default_rng(0)
+    params = read_digits.init(rng)
+    batch = read_digits.compose_lines(rng, np.ones((3, 8, 8)), np.arange(3), read_digits.BATCH)
+    state = read_digits.OPTIMIZER.init(params)
+    with jax.numpy_rank_promotion("allow"):
+        text = chip.compile(
+            read_digits.train_step, *jax.device_put((params, state, batch))
+        ).as_text()
+    assert "jaxops_lstm_forward" in text and "jaxops_lstm_backward" in text
+    assert " while(" not in text

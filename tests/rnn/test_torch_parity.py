@@ -19,7 +19,7 @@ CASES = {
     "projection": ("LSTM", {**DEEP, "proj_size": 3}),
     "one-layer-time-major": ("LSTM", {"bias": False, "batch_first": False}),
 }
-LACKS = {"native": {"projection"}, "pallas": {"projection", "tanh", "relu"}}
+LACKS = {"cuda": {"projection"}, "native": {"projection"}, "pallas": {"projection", "tanh", "relu"}}
 
 
 def run_packed(module, x, state, lengths, cotangents):

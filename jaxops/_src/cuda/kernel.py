@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import threading
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -14,6 +15,7 @@ from jaxops._src.cpu import library
 from jaxops._src.cuda import emulation, nvrtc, translate
 
 TYPES = {"float32": 0, "bfloat16": 1, "float16": 2}  # kFloat32 and the rest in device.h
+_REGISTERING = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,8 @@ def launch(
     to that of a result which starts as that argument.
     """
     assert target.gpu
-    _register(target.platform)
+    with _REGISTERING:
+        _register(target.platform)
     if target.platform == "cpu":
         image = emulation.build(kernel.source, kernel.symbol, target.gpu)
     else:
@@ -119,7 +122,7 @@ def _definition(name: str, value: float | tuple[int, ...]) -> str:
 def _register(platform: str) -> None:
     handle, capsule = library.handle(), jax.ffi.pycapsule
     if platform == "cpu":
-        handle.jaxops_cuda_emulate_with(emulation.driver())
+        emulation.install_driver()
         jax.ffi.register_ffi_target("jaxops_cuda", capsule(handle.jaxops_cuda_emulated), "cpu")
     else:
         stages = {"initialize": handle.jaxops_cuda_preload, "execute": handle.jaxops_cuda}

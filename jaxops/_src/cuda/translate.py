@@ -161,6 +161,12 @@ def _expression(equation: JaxprEqn, operands: list[str]) -> str:
         return _FOR_ANY_TYPE[name].format(*operands)
     if name in _FOR_FLOATS and floating:
         return _FOR_FLOATS[name].format(*operands)
+    if name == "bitcast_convert_type" and (dtype, parameters["new_dtype"]) == ("float32", "int32"):
+        return f"__float_as_uint({operands[0]})"  # as in `signbit`
+    if name == "shift_right_arithmetic":
+        return "{} >> minimum<u32>({}, 31)".format(*operands)
+    if name == "abs":
+        return "maximum({0}, -{0})".format(*operands)
     if name == "select_n":
         which, *cases, last = operands
         return "".join(f"{which} == {at} ? {case} : " for at, case in enumerate(cases)) + last

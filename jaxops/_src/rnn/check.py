@@ -30,6 +30,8 @@ def _layer(
         is_leaf=lambda node: isinstance(node, tuple),
     )
     resets = np.arange(21).reshape(3, 7) % 5 == 4
-    run = functools.partial(rnn, config, lengths=[7, 2, 5], resets=resets, precision=precision)
+    run = functools.partial(
+        rnn, config, lengths=np.array([7, 2, 5]), resets=resets, precision=precision
+    )
     name = f"{config.cell} of {config.hidden_size} units"
     return Check(name, backends, run, (params, random(dtype, 3, 7, config.input_size)))

@@ -1,11 +1,13 @@
 // The part of NVIDIA's driver that launcher.cc calls, for a CPU. It refuses the launches that the
-// real one would. A module is the path of a kernel that was compiled with emulated.h.
+// real one would. A module is a kernel that was compiled with emulated.h, after its size.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 #ifdef __APPLE__
 #define _XOPEN_SOURCE 700
 #endif
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <filesystem>
 #include <mutex>
 #include <string>
 
@@ -55,8 +57,16 @@ int cuCtxGetCurrent(void** context) {
   return kSuccess;
 }
 
-int cuModuleLoadData(void** module, const char* path) {
-  *module = dlopen(path, RTLD_NOW);
+int cuModuleLoadData(void** module, const char* image) {
+  uint64_t size;
+  std::memcpy(&size, image, sizeof size);
+  std::string path = std::filesystem::temp_directory_path() / "jaxops-XXXXXX";
+  const int file = mkstemp(path.data());
+  if (file < 0) return kInvalidImage;
+  const bool written = write(file, image + sizeof size, size) == ssize_t(size);
+  close(file);
+  *module = written ? dlopen(path.c_str(), RTLD_NOW) : nullptr;
+  unlink(path.c_str());
   return *module ? kSuccess : kInvalidImage;
 }
 

@@ -64,7 +64,9 @@ def recurrence(spec: LayerSpec, args: LayerArgs, saving: bool) -> Recurrence:
         shares_deltas=not gru,
     )
     masks = args.masks
-    return Recurrence(frame, cell, masks.lengths is not None, masks.resets is not None)
+    return Recurrence(
+        frame, cell, masks.lengths is not None, masks.resets is not None, config.bias != "none"
+    )
 
 
 def forward(
@@ -75,10 +77,17 @@ def forward(
         return hoisted.forward(scan, spec, target, args, wanted)
     saving = wanted is not None
     loop = recurrence(spec, args, saving)
-    a = _input_terms(spec, target, loop, args)
+    a = _input_terms(target, loop, args)
     flags = args.masks.in_steps(spec.order, loop.frame.steps)
     y, final, read, extras = loop.forward(
-        target, a, _kernels(args), args.state, _cell_weights(spec, args), flags, saving
+        target,
+        a,
+        _biases(spec, args),
+        _kernels(args),
+        args.state,
+        _cell_weights(spec, args),
+        flags,
+        saving,
     )
     return (y, *final), () if read is None else Saved(extras[0], read)
 
@@ -147,17 +156,17 @@ def _backward(
     return loop.product(target, "mng,ig->mni", da, _input_kernels(args), x.dtype), found
 
 
-def _input_terms(spec: LayerSpec, target: Target, loop: Recurrence, args: LayerArgs) -> jax.Array:
-    """One product for both directions, in the dtype of x so that cuBLAS adds the bias itself."""
-    dtype = target.operand_dtype(args.x.dtype)
+def _input_terms(target: Target, loop: Recurrence, args: LayerArgs) -> jax.Array:
+    """`x W`, as one product for both directions."""
     if "input_kernel" in args.weights[0]:
-        terms = loop.product(target, "mni,ig->mng", args.x, _input_kernels(args), dtype)
-    else:
-        terms = jnp.tile(args.x.astype(dtype), (1, 1, len(args.weights) * loop.cell.gates))
+        return loop.product(target, "mni,ig->mng", args.x, _input_kernels(args), args.x.dtype)
+    return jnp.tile(args.x, (1, 1, len(args.weights) * loop.cell.gates))
+
+
+def _biases(spec: LayerSpec, args: LayerArgs) -> jax.Array | None:
     if spec.config.bias == "none":
-        return terms
-    biases = [hoisted.hoisted_bias(spec.config, each, FLOAT32) for each in args.weights]
-    return terms + jnp.concatenate(biases).astype(dtype)[None, None]
+        return None
+    return jnp.stack([hoisted.hoisted_bias(spec.config, each, FLOAT32) for each in args.weights])
 
 
 def _input_kernels(args: LayerArgs) -> jax.Array:

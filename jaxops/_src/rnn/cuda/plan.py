@@ -104,10 +104,10 @@ class Plan:
 
     @property
     def shared_bytes(self) -> int:
-        """Two sets of sums, and for a block that is alone two sets of vectors."""
+        """The biases, two sets of sums, and for a block that is alone two sets of vectors."""
         sums = self.warps_deep * (16 * self.tiles * self.warps_across + 4)
         vector = 16 * self.chunks * self.warps_deep + 16 if self.blocks == 1 else 0
-        return 4 * 2 * self.rows * (sums + vector)
+        return 4 * (self.work.product_parts * self.units + 2 * self.rows * (sums + vector))
 
     @property
     def held_registers(self) -> int:

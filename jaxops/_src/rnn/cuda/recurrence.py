@@ -57,6 +57,7 @@ class Recurrence:
     cell: Cell
     skips: bool  # whether some steps may not be live
     resets: bool
+    biased: bool  # whether a comes without its bias
 
     def forward_sweep(self, saving: bool) -> Sweep:
         """Its vector is h. With `saving`, the h that each step read is kept."""
@@ -80,6 +81,7 @@ class Recurrence:
             vectors=Stream(dtype, 1, in_step_order=True),
             outputs=(Stream(dtype, 1), *cell.extras),
             keep_vectors=saving,
+            biased=self.biased,
         )
 
     def backward_sweep(self) -> Sweep:
@@ -119,6 +121,7 @@ class Recurrence:
         self,
         target: Target,
         a: jax.Array,
+        bias: jax.Array | None,
         kernel: jax.Array,
         state: Scalars,
         weights: Scalars,
@@ -127,13 +130,13 @@ class Recurrence:
     ) -> tuple[jax.Array, Arrays, jax.Array | None, Arrays]:
         """Returns y, the final state, with `saving` the h that each step read, and the extras.
 
-        `a` and y are laid out like x, `kernel` is `[D, H, G * H]`, and the parts of `state` are
-        `[D, B, H]`, to which the `weights` broadcast.
+        `a` and y are laid out like x, `bias` is `[D, G * H]`, `kernel` is `[D, H, G * H]`, and
+        the parts of `state` are `[D, B, H]`, to which the `weights` broadcast.
         """
         state = cleared(None if flags.fresh is None else flags.fresh[0], state)
         first = [*state, *_spread(weights, state[0]), state[0]]
         read, (y, *extras), last = self.forward_sweep(saving).run(
-            target, kernel.mT, first, _bits(flags), [a]
+            target, kernel.mT, first, _bits(flags), [a], bias
         )
         return y, last[: len(state)], read, tuple(extras)
 

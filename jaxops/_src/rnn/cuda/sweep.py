@@ -72,6 +72,7 @@ class Sweep:
     vectors: Stream
     outputs: tuple[Stream, ...]
     keep_vectors: bool  # whether the caller wants them too
+    biased: bool = False  # XLA would add a bias in a pass of its own over the largest array
 
     @property
     def work(self) -> plan.Work:
@@ -110,6 +111,7 @@ class Sweep:
             "kProductParts": self.products,
             "kCarried": self.carried,
             "kFlags": self.flags,
+            "kBiased": self.biased,
             "kKeepVectors": self.keep_vectors,
             "kInputStreams": len(self.inputs),
             "kOutputStreams": len(self.outputs),
@@ -144,6 +146,7 @@ class Sweep:
         first: Scalars,
         flags: jax.Array | None,
         inputs: Scalars,
+        bias: jax.Array | None = None,
     ) -> tuple[jax.Array | None, Arrays, Arrays]:
         """Returns the vectors if they are kept, the outputs, and what was carried to the end.
 
@@ -154,6 +157,7 @@ class Sweep:
                 adds its first vector.
             flags: int32 `[T, D, B]` in step order, with a bit for each flag.
             inputs: An array for each input stream.
+            bias: If the sweep is `biased`, float32 `[D, products * H]` to add to the first stream.
         """
         assert target.gpu
         frame, kernel = self.frame, self.kernel(target.gpu)
@@ -168,13 +172,20 @@ class Sweep:
         found, *outputs, last = launch(
             kernel,
             target,
-            [weights, start, flags, unwritten, *inputs],
+            [
+                weights,
+                start,
+                None if bias is None else resize(bias, -1, hidden, even),
+                flags,
+                unwritten,
+                *inputs,
+            ],
             [
                 vectors if kernel.together or self.keep_vectors else None,
                 *(jax.ShapeDtypeStruct(frame.shape_of(s, even), s.dtype) for s in self.outputs),
                 jax.ShapeDtypeStruct((self.carried, *start.shape[1:]), jnp.float32),
             ],
-            aliases={3: 0} if kernel.together else None,
+            aliases={4: 0} if kernel.together else None,
         )
         return (
             resize(found, -1, padded, hidden) if self.keep_vectors else None,

@@ -81,7 +81,9 @@ def _launch(
         shape = (*leading, directions, padded_rows, width)
         return jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=varying)
 
-    shapes = {name: result((total,), count * plan.width) for name, count in results.items()}
+    shapes: dict[str, object] = {
+        name: result((total,), count * plan.width) for name, count in results.items()
+    }
     shapes["last"] = (result((), plan.width),) * len(first)
 
     block_specs = functools.partial(_block_specs, plan, blocks, kernel is kernels.backward)

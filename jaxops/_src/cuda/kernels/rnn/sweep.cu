@@ -23,11 +23,13 @@ constexpr int kLocalWords = kAlone ? kRows * kVectorStride : 0;
 constexpr i64 kRowsApart =
     kWords * (kInStepOrder(kVectors) ? 1 : (kTimeMajor ? 1 : (i64)kSteps) * kDirections);
 constexpr int kAhead = 4;  // how many steps early a line is asked into L2
-static_assert(4 * 2 * (kLocalWords + kSums) == kSharedBytes, "the plan counted differently");
+static_assert(4 * (kColumns + 2 * (kLocalWords + kSums)) == kSharedBytes,
+              "the plan counted differently");
 
 struct Buffers {
   const uint4* weights;   // [D, kProductParts, kHidden, kWords]
   const float2* first;    // [kCarried, D, B, kHidden], and then a forward pass's first vector
+  const float* bias;      // [D, kProductParts, kHidden], to add to the first stream if kBiased
   const int* flags;       // [T, D, B] in step order: a bit for each of kFlags
   const void* unwritten;  // the vectors' stream, as an argument
   u32* streams[kStreams];
@@ -63,7 +65,8 @@ class Cell {
     if (!kBackward && present()) pass_on(buffers, 0, vector, local);
   }
 
-  DEVICE void advance(const Buffers& buffers, int turn, const float* sums, u32* local) {
+  DEVICE void advance(const Buffers& buffers, int turn, const float* sums, const float* bias,
+                      u32* local) {
     if (!present()) return;
     float vector[2][kVectorParts] = {}, outputs[2][kOutputParts + 1];
     if (real()) {
@@ -76,6 +79,8 @@ class Cell {
         float inputs[kInputParts], flags[kFlags + 1];
         each_part<0, kVectors>(
             [&](int stream, int, int k) { inputs[k] = inputs_[k].value(kTypes(stream), which); });
+        unrolled<kBiased ? kProductParts : 0>(
+            [&](int part) { inputs[part] += bias[part * kUnits + local_unit() + which]; });
         unrolled<kFlags>([&](int bit) { flags[bit] = flags_ >> bit & 1; });
         step(products[which], inputs, carried_[which], flags, vector[which], outputs[which],
              carried_[which]);
@@ -160,6 +165,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) KERNEL(const Buffers b
   // Turns alternate between two of each, so that a warp which runs ahead overwrites nothing.
   const auto local = [&](int turn) { return shared + turn % 2 * kLocalWords; };
   const auto sums = [&](int turn) { return (float*)shared + 2 * kLocalWords + turn % 2 * kSums; };
+  float* bias = (float*)shared + 2 * (kLocalWords + kSums);
 
   // Where the GPU has too few processors for all teams, each takes several tasks in turn.
 #pragma unroll 1
@@ -172,6 +178,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) KERNEL(const Buffers b
                           blockIdx.x * kUnits);
     // These zeros pad the vectors, and are the first sums of a backward pass.
     for (int at = threadIdx.x; at < 2 * kLocalWords + kSums; at += kThreads) shared[at] = 0;
+    for (int at = threadIdx.x; kBiased && at < kColumns; at += kThreads) {
+      const int unit = min(int(blockIdx.x) * kUnits + at % kUnits, kHidden - 1);
+      bias[at] = buffers.bias[(direction * kProductParts + at / kUnits) * kHidden + unit];
+    }
     __syncthreads();
     Cell cells[kItems];
     unrolled<kItems>([&](int i) {
@@ -191,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) KERNEL(const Buffers b
       }
       __syncthreads();
       unrolled<kItems>(
-          [&](int i) { cells[i].advance(buffers, turn, sums(turn), local(turn + 1)); });
+          [&](int i) { cells[i].advance(buffers, turn, sums(turn), bias, local(turn + 1)); });
     }
     unrolled<kItems>([&](int i) { cells[i].finish(buffers); });
     __syncthreads();
