@@ -1,9 +1,12 @@
 """Small calls of the losses, for tests/cases.py."""
 
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
 from tests.support import Case, normal
+
+KERNELS = ("xla", "native", "cuda")
 
 
 def _softmax(rng, rows):
@@ -14,7 +17,7 @@ def _softmax(rng, rows):
             logits, labels, implementation=implementation, **options
         )
 
-    return Case(run, normal(rng, 7), normal(rng, rows, 7), rng.integers(0, 7, rows))
+    return Case(run, normal(rng, 7), normal(rng, rows, 7), rng.integers(0, 7, rows), KERNELS)
 
 
 def _spatial(rng, rows):
@@ -25,10 +28,10 @@ def _spatial(rng, rows):
         return probabilities * loss.astype(x.dtype)
 
     labels = rng.integers(-1, 3, (rows, 5, 2))
-    return Case(run, np.float32([1, 2, 3]), normal(rng, rows, 3, 5, 2), labels)
+    return Case(run, np.float32([1, 2, 3]), normal(rng, rows, 3, 5, 2), labels, KERNELS)
 
 
-def _linear(reduction, **options):
+def _linear(reduction, implementations, **options):
     def run(weights, x, labels, implementation=None):
         loss = jaxops.linear_softmax_cross_entropy(
             x,
@@ -43,14 +46,59 @@ def _linear(reduction, **options):
 
     def make(rng, rows):
         weights, labels = (normal(rng, 3, 304), normal(rng, 304)), rng.integers(0, 304, (rows, 5))
-        return Case(run, weights, normal(rng, rows, 5, 3), labels)
+        return Case(run, weights, normal(rng, rows, 5, 3), labels, implementations)
 
     return make
+
+
+def _log_probs(rng, rows):
+    def run(table, x, labels, implementation=None):
+        options = {"transposed": True, "temperature": 0.8, "return_entropy": True}
+        picked, entropy = jaxops.linear_log_probs(
+            x, table, labels, mask=labels[:, 0] > 0, implementation=implementation, **options
+        )
+        return picked + entropy[:, None]
+
+    return Case(
+        run, normal(rng, 7, 3), normal(rng, rows, 3), rng.integers(0, 7, (rows, 2)), KERNELS
+    )
+
+
+def _divergence(rng, rows):
+    teacher_kernel = normal(rng, 2, 7)
+
+    def run(kernel, x, counts, implementation=None):
+        teacher = jnp.stack([counts, 2 - counts], 1).astype(x.dtype), teacher_kernel.astype(x.dtype)
+        loss = jaxops.linear_kl_divergence(
+            x, kernel, *teacher, beta=0.3, weights=counts, implementation=implementation
+        )
+        return x.astype(loss.dtype) * loss
+
+    return Case(run, normal(rng, 3, 7), normal(rng, rows, 3), 1 + np.arange(rows) % 3, KERNELS)
+
+
+def _ctc(rng, rows):
+    def run(scale, x, labels, implementation=None):
+        lengths = {"lengths": 3 + labels[:, 0], "label_lengths": labels[:, 1] - 1}
+        return jaxops.ctc_loss(
+            x * scale[None, None],
+            labels,
+            reduction="none",
+            implementation=implementation,
+            **lengths,
+        )
+
+    return Case(
+        run, normal(rng, 4), normal(rng, rows, 6, 4), rng.integers(1, 4, (rows, 2)), KERNELS
+    )
 
 
 MAKERS = {
     "softmax": _softmax,
     "spatial": _spatial,
-    "linear": _linear("mean"),
-    "linear-tiled": _linear("none", memory_limit=64_000),
+    "linear": _linear("mean", KERNELS),
+    "linear-tiled": _linear("none", ("xla",), memory_limit=64_000, ignore_index=0),
+    "log-probs": _log_probs,
+    "divergence": _divergence,
+    "ctc": _ctc,
 }

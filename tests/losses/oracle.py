@@ -1,6 +1,7 @@
-"""Cross-entropy in float64 NumPy, and strategies for its options."""
+"""The losses in float64 NumPy, and strategies for their options and values."""
 
 import hypothesis.strategies as st
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -59,3 +60,81 @@ def draw_options(draw, rng, labels, classes):
         marker = classes + 3 if ignore == "out_of_range" else ignore
         labels = np.where(rng.random(labels.shape) < 0.3, marker, labels)
     return options, labels
+
+
+def log_softmax(z):
+    z = z - z.max(-1, keepdims=True)
+    return z - np.logaddexp.reduce(z, -1, keepdims=True)
+
+
+def log_probs(logits, labels, temperature=1.0, soft_cap=None, mask=True):
+    """The log-probabilities at `labels`, and the entropy."""
+    z = np.asarray(logits, np.float64)
+    if soft_cap:
+        z = np.where(np.isneginf(z), z, soft_cap * np.tanh(z / soft_cap))
+    log_p, mask = log_softmax(z / temperature), np.broadcast_to(mask, z.shape[:-1])
+    index = np.reshape(labels, (*z.shape[:-1], -1))
+    picked = np.where(mask[..., None], np.take_along_axis(log_p, index, -1), 0)
+    entropy = -(np.exp(log_p) * np.where(np.isinf(log_p), 0, log_p)).sum(-1)
+    return picked.reshape(np.shape(labels)), np.where(mask, entropy, 0)
+
+
+def divergence(
+    student, teacher, beta=0.0, temperature=1.0, weights=1.0, reduction="mean", denominator=None
+):
+    """Of two arrays of logits."""
+    s, t = (np.exp(log_softmax(np.float64(z) / temperature)) for z in (student, teacher))
+
+    def kl(p, q):
+        return (p * np.log(p / q)).sum(-1)
+
+    m = beta * t + (1 - beta) * s
+    loss = {0: kl(t, s), 1: kl(s, t)}.get(beta, beta * kl(t, m) + (1 - beta) * kl(s, m))
+    weights = np.ones(loss.shape) * weights
+    if reduction == "none":
+        return weights * loss
+    divisor = 1 if reduction == "sum" else denominator or weights.sum()
+    return (weights * loss).sum() / divisor if divisor else np.float64(0)
+
+
+def ctc(logits, labels, blank=0):
+    """One row's loss, and its gradient, from the forward and backward variables."""
+    log_p = log_softmax(np.asarray(logits, np.float64)) if len(logits) else np.float64(logits)
+    states = np.full(2 * len(labels) + 1, blank)
+    states[1::2] = labels
+
+    def variables(emitted, states):
+        """At each frame, and after the last, the probability of arriving in each state."""
+        may_skip = np.append([False] * 2, states[2:] != states[:-2])[: len(states)]
+        result = [np.where(np.arange(len(states)) < 2, 0.0, -np.inf)]
+        for frame in emitted:
+            old = np.append([-np.inf] * 2, result[-1] + frame)
+            ways = old[2:], old[1:-1], np.where(may_skip, old[:-2], -np.inf)
+            result.append(np.logaddexp.reduce(ways))
+        return np.array(result)
+
+    emitted, gradient = log_p[:, states], np.zeros(log_p.shape)
+    if not len(logits):
+        return np.inf if len(labels) else 0.0, gradient
+    alpha, beta = variables(emitted, states), variables(emitted[::-1, ::-1], states[::-1])
+    total = alpha[-1, -1]
+    if total > -np.inf:
+        gradient = np.exp(log_p)
+        through = np.exp(alpha[:-1] + beta[-2::-1, ::-1] + emitted - total)
+        np.subtract.at(gradient.T, states, through.T)
+    return -total, gradient
+
+
+def draw_values(draw, rng, shape, dtype):
+    """Ordinary values, zeros, mostly zeros, or values at the edges of `dtype`'s range."""
+    info, values = jnp.finfo(dtype), 3 * rng.standard_normal(shape)
+    kind = draw(st.sampled_from(["largest", "zeros", "smallest", "sparse", "offset"]))
+    large = min(float(info.max), 1e30)  # sums of a few thousand must fit float32
+    edges = {
+        "largest": np.where(rng.random(shape) < 0.3, np.sign(values) * large, values),
+        "zeros": np.zeros(shape),
+        "smallest": values * float(info.smallest_normal),
+        "sparse": np.where(rng.random(shape) < 0.05, values, 0),
+        "offset": values + 1 / float(info.eps),
+    }
+    return np.asarray(edges[kind]).astype(dtype)

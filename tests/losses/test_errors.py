@@ -56,6 +56,76 @@ def test_linear_loss(changes, message):
         jaxops.linear_softmax_cross_entropy(**arguments)
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"transposed": True}, r"kernel \[V, D\].*transposed=False"),
+        ({"labels": np.zeros(3, int)}, r"labels must have shape \(4,\)"),
+        ({"labels": np.zeros((4, 2))}, "must be integers"),
+        ({"temperature": 0}, "temperature must be positive"),
+        ({"temperature": np.ones(4)}, r"temperature must have shape \(\)"),
+        ({"temperature": None}, "temperature must be"),
+        ({"mask": np.ones(3, bool)}, r"mask must have shape \(4,\)"),
+        ({"mask": np.ones(4)}, "pass mask != 0"),
+        ({"soft_cap": -1}, "soft_cap must be positive"),
+        ({"memory_limit": 100}, r"at least \d+ bytes"),
+    ],
+)
+def test_log_probs(changes, message):
+    arguments = {"x": LOGITS, "kernel": np.zeros((3, 5)), "labels": LABELS, **changes}
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxops.linear_log_probs(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"teacher_kernel": np.zeros((3, 6))}, r"teacher_kernel give logits of shape \(4, 6\)"),
+        ({"teacher_x": LOGITS[:2]}, "the same tokens"),
+        ({"teacher_x": LOGITS[:, :2]}, r"teacher_x must be \[..., D\]"),
+        ({"beta": 1.5}, r"beta.*\[0, 1\]"),
+        ({"temperature": -1.0}, "temperature must be positive"),
+        ({"weights": np.ones(5)}, r"weights must have shape \(4,\)"),
+        ({"reduction": "batchmean"}, "reduction must be one of"),
+        ({"reduction": "none", "denominator": 2}, "denominator needs"),
+    ],
+)
+def test_divergence(changes, message):
+    arguments = {"x": LOGITS, "kernel": np.zeros((3, 5))}
+    arguments |= {f"teacher_{name}": value for name, value in arguments.items()} | changes
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxops.linear_kl_divergence(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"logits": LOGITS}, r"logits must be \[B, T, V\]"),
+        ({"time_major": True}, "check time_major"),
+        ({"labels": [1, 2]}, "pad the rows"),
+        ({"labels": np.ones((2, 1))}, "labels must be integers"),
+        ({"blank": -1}, "pass blank=2"),
+        ({"blank": 3}, "blank must be one of"),
+        ({"lengths": np.ones((2, 4), bool)}, "lengths must be integers.*its sum"),
+        ({"label_lengths": [1]}, r"label_lengths must have shape \(2,\)"),
+        ({"zero_infinity": 1}, "zero_infinity must be True or False"),
+        ({"reduction": "batchmean"}, "reduction must be one of"),
+    ],
+)
+def test_ctc(changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxops.ctc_loss(**{"logits": np.zeros((2, 4, 3)), "labels": [[1], [2]], **changes})
+
+
+def test_one_channel_warns_and_names_the_sigmoid_loss():
+    logits = np.ones((2, 1, 3, 3), np.float32)
+    with pytest.warns(UserWarning, match="sigmoid_binary_cross_entropy") as caught:
+        assert jaxops.spatial_softmax_with_loss(logits, logits / 2)[1] == 0
+        assert jaxops.softmax_cross_entropy(LOGITS[:, :1], LABELS) == 0
+        assert jaxops.linear_softmax_cross_entropy(LOGITS, np.ones((3, 1)), LABELS) == 0
+    assert [each.filename for each in caught] == [__file__] * 3
+
+
 def test_negative_scale():
     with pytest.raises(ValueError, match="scale"):
         jaxops.spatial_softmax_with_loss(LOGITS, LABELS, scale=-1.0)

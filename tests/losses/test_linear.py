@@ -22,8 +22,12 @@ from tests.support import (
 )
 
 
-def loss(x, kernel, bias, labels, **options):
-    return jaxops.linear_softmax_cross_entropy(x, kernel, labels, bias=bias, **options)
+def loss(x, kernel, bias, labels, transposed=False, **options):
+    """`kernel` is `[D, V]` here, however it is passed on."""
+    kernel = kernel.T if transposed else kernel
+    return jaxops.linear_softmax_cross_entropy(
+        x, kernel, labels, bias=bias, transposed=transposed, **options
+    )
 
 
 def layer(rng, positions, width, classes, dtype=np.float32):
@@ -37,14 +41,14 @@ def least_memory(*args, **options):
     return int(re.search(r"at least (\d+) bytes", str(error.value))[1])
 
 
-@pytest.mark.parametrize("implementation", implementations("reference", "xla", "native"))
+@pytest.mark.parametrize("implementation", implementations("reference", "xla", "native", "cuda"))
 @hypothesis.given(data=st.data())
 def test_option_combinations(implementation, data):
     draw = data.draw
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
     positions = draw(st.sampled_from([(3, 67), (150,), (), (5,)]))
-    classes = draw(st.sampled_from([10, 127] if implementation == "native" else [10, 301, 512]))
-    dtype = draw(st.sampled_from([np.float32] + [np.float64] * (implementation != "native")))
+    classes, kernels = draw(st.sampled_from([301, 10, 512])), implementation in ("native", "cuda")
+    dtype = draw(st.sampled_from([np.float32] + [np.float64] * (not kernels)))
     args = layer(rng, positions, 6, classes, dtype)
     options, labels = oracle.draw_options(draw, rng, rng.integers(0, classes, positions), classes)
 
@@ -54,10 +58,14 @@ def test_option_combinations(implementation, data):
     expected = exact(*args)
     cotangent = random_like(rng, expected[0])
     with jax.enable_x64(dtype == np.float64):
-        room = draw(st.sampled_from([1, 2, 9, None]))
-        limit = room and room * least_memory(*args, labels)
+        room = draw(st.sampled_from([15, None] if kernels else [1, 2, 9, None]))
         run = functools.partial(
-            loss, labels=labels, memory_limit=limit, implementation=implementation, **options
+            loss,
+            labels=labels,
+            transposed=draw(st.booleans()),
+            memory_limit=room and room * least_memory(*args, labels),
+            implementation=implementation,
+            **options,
         )
         got = jax.jit(functools.partial(run, return_aux=True))(*args)
         value, gradients = outputs_and_gradients(run, args, cotangent)

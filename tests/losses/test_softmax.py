@@ -20,21 +20,25 @@ from tests.support import (
     random_like,
 )
 
+ALL = ("reference", "xla", "native", "cuda")
+HALVES = [jnp.bfloat16, np.float16]
+DTYPES = dict.fromkeys(ALL, (np.float32, *HALVES, np.float64))
+DTYPES |= {"native": [np.float32], "cuda": [np.float32, *HALVES]}
+
 
 def value_and_grad(logits, labels, **options):
     loss = functools.partial(jaxops.softmax_cross_entropy, labels=labels, **options)
     return jax.jit(jax.value_and_grad(loss))(jnp.asarray(logits))
 
 
-@pytest.mark.parametrize("implementation", implementations("reference", "xla", "native"))
+@pytest.mark.parametrize("implementation", implementations(*ALL))
 @hypothesis.given(data=st.data())
 def test_option_combinations(implementation, data):
     draw = data.draw
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
     positions = draw(st.lists(st.sampled_from([1, 2, 7, 19]), max_size=3))
-    classes, axis = draw(st.sampled_from([2, 5, 16, 83])), draw(st.integers(0, len(positions)))
-    dtypes = [np.float32] + [jnp.bfloat16, np.float16, np.float64] * (implementation != "native")
-    dtype = draw(st.sampled_from(dtypes))
+    classes, axis = draw(st.sampled_from([2, 5, 16, 83, 211])), draw(st.integers(0, len(positions)))
+    dtype = draw(st.sampled_from(DTYPES[implementation]))
     logits = normal(rng, *positions[:axis], classes, *positions[axis:], dtype=dtype, scale=3)
     options, labels = oracle.draw_options(draw, rng, rng.integers(0, classes, positions), classes)
     if draw(st.booleans()):

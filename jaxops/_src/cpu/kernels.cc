@@ -1,6 +1,8 @@
 // Every kernel, compiled once per instruction set into the namespace JAXOPS_ISA.
 #include "conv/entry.h"
 #include "losses/cross_entropy.h"
+#include "losses/ctc.h"
+#include "losses/normalise.h"
 #include "rnn/backward.h"
 #include "rnn/forward.h"
 #include "rnn/gradients.h"
@@ -14,6 +16,9 @@ void run(std::string_view name, Call& call) {
       {"conv_kernel_gradient", conv_kernel_gradient},
       {"conv_swap_axes", conv_swap_axes},
       {"cross_entropy", cross_entropy},
+      {"ctc_gradient", ctc_gradient},
+      {"ctc_paths", ctc_paths},
+      {"normalise", normalise},
       {"rnn_backward_input", rnn_backward_input},
       {"rnn_backward_steps", rnn_backward_steps},
       {"rnn_backward_weights", rnn_backward_weights},

@@ -1,4 +1,4 @@
-"""What a loss's implementations are told. V is the number of classes."""
+"""What a loss's implementations are told: of N tokens, V classes, and B rows of T frames."""
 
 import dataclasses
 from typing import NamedTuple
@@ -9,10 +9,7 @@ from jax import lax
 
 @dataclasses.dataclass(frozen=True)
 class LossSpec:
-    """The static part of a call. The outputs are `(loss,)`, and with `aux` also the log-sum-exp.
-
-    The linear loss then adds the predictions, which nothing else could compute from its inputs.
-    """
+    """The static part of a cross-entropy. It gives the loss, and with `aux` the log-sum-exp."""
 
     axis: int
     label_smoothing: float
@@ -20,9 +17,6 @@ class LossSpec:
     soft_cap: float | None
     summed: bool  # one loss, rather than one per position
     aux: bool
-    precision: lax.Precision | None = None
-    memory_limit: int | None = None
-    shards: tuple[int, int] | None = None  # of the tokens and of the classes, where types tell
 
 
 class Targets(NamedTuple):
@@ -45,16 +39,119 @@ class Targets(NamedTuple):
 
 
 class LogitsArgs(NamedTuple):
-    """The arrays of the plain loss."""
+    """The arrays of the plain cross-entropy."""
 
     logits: jax.Array
     targets: Targets
 
 
-class LinearArgs(NamedTuple):
-    """The arrays of the linear loss, with the positions flattened to N."""
+class Layer(NamedTuple):
+    """A model's last layer, whose logits are `x @ kernel + bias`."""
 
     x: jax.Array  # [N, D]
-    kernel: jax.Array  # [D, V]
-    bias: jax.Array | None  # [V]
+    kernel: jax.Array  # [D, V], or [V, D] if it is transposed
+    bias: jax.Array | None = None  # [V]
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """What the scratch memory of a call on layers depends on. The counts are of wide floats.
+
+    It describes the call as the user made it. So a pass cuts the same kind of tiles, and saves
+    the same kind of residuals, when it is given only some of the tokens.
+    """
+
+    tokens: int
+    width: int  # of all the layers together
+    classes: int
+    itemsize: int
+    per_logit: int  # how many arrays the size of a tile are held at once
+    per_token: int
+    per_class: int
+    wide_kernel: bool  # whether the kernels can be read in place, with no cast
+    bfloat16_bytes: int  # of the kernels
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """The static part that all ops on layers share."""
+
+    transposed: bool
+    precision: lax.Precision | None
+    memory_limit: int | None
+    footprint: Footprint
+    sparse: bool  # whether the call has a way to say that a token does not count
+    shards: tuple[int, int] | None = None  # of the tokens and of the classes, where types tell
+
+    @property
+    def class_axis(self) -> int:
+        """Of a kernel."""
+        return 0 if self.transposed else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearSpec:
+    """The cross-entropy of a layer. With `aux`, the predictions follow the log-sum-exp."""
+
+    tiling: Tiling
+    loss: LossSpec
+
+
+class LinearArgs(NamedTuple):
+    """The arrays of a layer's cross-entropy."""
+
+    layer: Layer
     targets: Targets
+
+
+@dataclasses.dataclass(frozen=True)
+class LogProbsSpec:
+    """A layer's log-probabilities `[N, K]`, and with `entropy` its entropy `[N]`."""
+
+    tiling: Tiling
+    soft_cap: float | None
+    entropy: bool
+
+
+class LogProbsArgs(NamedTuple):
+    """The arrays of a layer's log-probabilities."""
+
+    layer: Layer
+    labels: jax.Array  # [N, K] int32 in [0, V)
+    mask: jax.Array  # [N] bool
+    scale: jax.Array  # 1 / temperature, in the dtype of the result
+
+
+@dataclasses.dataclass(frozen=True)
+class DivergenceSpec:
+    """The weighted divergence between two layers, summed or per token."""
+
+    tiling: Tiling
+    beta: float
+    summed: bool
+
+
+class DivergenceArgs(NamedTuple):
+    """The arrays of a divergence."""
+
+    student: Layer
+    teacher: Layer
+    weight: jax.Array  # [N]; it holds a mean's divisor, and is 0 where a token does not count
+    scale: jax.Array  # 1 / temperature
+
+
+@dataclasses.dataclass(frozen=True)
+class CtcSpec:
+    """CTC's loss for each row: at least 0, and infinite where there is no alignment."""
+
+    blank: int
+    time_major: bool
+
+
+class CtcArgs(NamedTuple):
+    """The arrays of CTC. T and L are at least 1."""
+
+    logits: jax.Array  # [B, T, V], or [T, B, V] if it is time-major
+    labels: jax.Array  # [B, L] int32 in [0, V)
+    lengths: jax.Array  # [B] int32 in [0, T]
+    label_lengths: jax.Array  # [B] int32 in [0, L]

@@ -38,7 +38,7 @@ def weigh(
     class_weights = None if given.class_weights is None else given.class_weights.astype(dtype)
     bad, label_weight = None, weight
     if jnp.issubdtype(labels.dtype, jnp.integer):
-        known, ignored = _classify(counting, labels)
+        known, ignored = classify(labels, counting.classes, counting.ignore_index)
         labels = jnp.where(known, labels, 0).astype(jnp.int32)
         label_weight = weight = jnp.where(ignored, 0, weight)
         bad = ~known & (weight != 0)
@@ -50,23 +50,28 @@ def weigh(
     weight, label_weight = jnp.where(counted, weight, 0), jnp.where(counted, label_weight, 0)
 
     total = label_weight.sum()
-    factor = jnp.ones((), dtype)
-    if counting.mean:
-        divisor = total if given.denominator is None else given.denominator.astype(dtype)
-        factor = jnp.where(divisor == 0, 0, factor / jnp.where(divisor == 0, 1, divisor))
+    factor = mean_factor(total, given.denominator) if counting.mean else jnp.ones((), dtype)
     if bad is not None:
         factor = jnp.where(bad, jnp.nan, factor)
     return Targets(labels, weight * factor, label_weight * factor, class_weights), total
 
 
-def _classify(counting: Counting, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+def mean_factor(total: jax.Array, denominator: jax.Array | None) -> jax.Array:
+    """What turns a weighted sum into a mean. A divisor of 0 gives 0."""
+    divisor = total if denominator is None else denominator.astype(total.dtype)
+    return jnp.where(divisor == 0, 0, 1 / jnp.where(divisor == 0, 1, divisor))
+
+
+def classify(
+    labels: jax.Array, classes: int, ignore: int | str | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Which labels are classes, and which are ignored, with no constant that could wrap round."""
-    limits, ignore = jnp.iinfo(labels.dtype), counting.ignore_index
+    limits = jnp.iinfo(labels.dtype)
 
     def constant(value: int) -> jax.Array:
         return jnp.asarray(value, labels.dtype)
 
-    known = (labels >= 0) & (labels <= constant(min(counting.classes - 1, limits.max)))
+    known = (labels >= 0) & (labels <= constant(min(classes - 1, limits.max)))
     if isinstance(ignore, int) and limits.min <= ignore <= limits.max:
         return known, labels == constant(ignore)
     return known, ~known if ignore == "out_of_range" else jnp.zeros_like(known)

@@ -1,4 +1,4 @@
-// The moments of a softmax and the gradient of its loss: losses/moments.py, on vectors.
+// The moments of a softmax and the gradient of its loss: losses/xla/moments.py, on vectors.
 #pragma once
 
 #include <cmath>

@@ -1,6 +1,5 @@
-"""The three public losses."""
+"""The cross-entropy of logits."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,8 +7,9 @@ from jax.typing import ArrayLike
 
 from jaxops._src import checks
 from jaxops._src.backend import choice
-from jaxops._src.losses import arguments, run
-from jaxops._src.losses.op import CROSS_ENTROPY, LINEAR_CROSS_ENTROPY
+from jaxops._src.losses.arguments import softmax as arguments
+from jaxops._src.losses.op import CROSS_ENTROPY
+from jaxops._src.losses.run import softmax as run
 from jaxops._src.losses.weighting import Given
 
 
@@ -43,7 +43,9 @@ def softmax_cross_entropy(
         logits: Floats, with the classes along `axis`.
         labels: Integers shaped like `logits` without `axis`, or probabilities shaped like it.
         axis: The class axis.
-        weights: Per position; a boolean mask works. Axes of size 1 broadcast.
+        weights: Per position; a boolean mask works. Axes of size 1 broadcast. The mean divides by
+            their total, so signed weights, such as advantages, can flip its sign or make it 0:
+            pass `denominator`, or see `linear_log_probs`.
         class_weights: `[V]`.
         ignore_index: A label to ignore, or `"out_of_range"` for all outside `[0, V)`.
         label_smoothing: In `[0, 1]`.
@@ -53,7 +55,7 @@ def softmax_cross_entropy(
             `weights * class_weights[labels]` (of `weights`, for probabilities); 0 gives 0.
         denominator: Divides the mean instead, as when micro-batches share one total.
         return_aux: Also return a `LossAux`.
-        implementation: None for the fastest, or `"reference"`, `"xla"`, `"native"`.
+        implementation: None for the fastest, or `"reference"`, `"xla"`, `"native"`, `"cuda"`.
 
     Returns:
         The loss in float32 (float64 for float64 logits), or `(loss, aux)`.
@@ -71,7 +73,7 @@ def softmax_cross_entropy(
     counting, given = arguments.check_targets(
         logits.shape, axis, given, ignore_index, reduction, soft=True
     )
-    return run.on_logits(spec, counting, implementation, logits, given)
+    return run.cross_entropy(spec, counting, implementation, logits, given)
 
 
 def spatial_softmax_with_loss(
@@ -100,7 +102,7 @@ def spatial_softmax_with_loss(
         ignore_index: As in `softmax_cross_entropy`, and so are the next three.
         class_weights: `[V]`.
         label_smoothing: In `[0, 1]`.
-        implementation: None for the fastest, or `"reference"`, `"xla"`, `"native"`.
+        implementation: None for the fastest, or `"reference"`, `"xla"`, `"native"`, `"cuda"`.
 
     Returns:
         The probabilities, like `logits` and at ignored pixels too, and the scalar loss.
@@ -122,62 +124,5 @@ def spatial_softmax_with_loss(
     counting, given = arguments.check_targets(
         logits.shape, axis, given, ignore_index, "mean", soft=True
     )
-    loss = run.on_logits(spec, counting, implementation, logits, given)
+    loss = run.cross_entropy(spec, counting, implementation, logits, given)
     return run.probabilities(logits, axis), loss * factor.astype(loss.dtype)
-
-
-def linear_softmax_cross_entropy(
-    x: ArrayLike,
-    kernel: ArrayLike,
-    labels: ArrayLike,
-    *,
-    bias: ArrayLike | None = None,
-    memory_limit: int | None = None,
-    precision: jax.lax.Precision | str | None = None,
-    weights: ArrayLike | None = None,
-    class_weights: ArrayLike | None = None,
-    ignore_index: int | str | None = None,
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    soft_cap: float | None = None,
-    reduction: str = "mean",
-    denominator: ArrayLike | None = None,
-    return_aux: bool = False,
-    implementation: str | None = None,
-) -> Any:
-    """`softmax_cross_entropy(x @ kernel + bias, labels, ...)`, a tile of logits at a time.
-
-    The options not listed here are those of `softmax_cross_entropy`.
-
-    Args:
-        x: `[..., D]`.
-        kernel: `[D, V]`. For a tied embedding, pass `table.T`.
-        labels: Integers `[...]`.
-        bias: `[V]`.
-        memory_limit: The scratch memory allowed, in bytes, for the loss and its gradients.
-            Too small a limit raises, and states the least that would do.
-        precision: Of the matrix products, in both passes.
-        implementation: None for the fastest, or `"xla"`, `"native"`, or `"reference"`, which
-            holds all the logits whatever the limit.
-
-    Returns:
-        The loss in float32 (float64 for float64 input), or `(loss, aux)`.
-
-    Example:
-        >>> x, kernel = jnp.zeros((2, 7, 16)), jnp.zeros((16, 10))
-        >>> print(f"{jaxops.linear_softmax_cross_entropy(x, kernel, jnp.ones((2, 7), int)):.4f}")
-        2.3026
-    """
-    choice.check_name(LINEAR_CROSS_ENTROPY, implementation)
-    x, kernel, bias = arguments.check_layer(x, kernel, bias)
-    spec = dataclasses.replace(
-        arguments.check_spec(1, label_smoothing, z_loss, soft_cap, reduction, return_aux),
-        precision=checks.as_precision(precision),
-        memory_limit=arguments.check_memory_limit(memory_limit),
-    )
-    given = Given._make([labels, weights, class_weights, denominator])
-    shape = (*x.shape[:-1], kernel.shape[1])
-    counting, given = arguments.check_targets(
-        shape, x.ndim - 1, given, ignore_index, reduction, soft=False
-    )
-    return run.on_features(spec, counting, implementation, (x, kernel, bias), given)

@@ -1,12 +1,11 @@
-"""The definitions of the losses."""
+"""The definition of the cross-entropy."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src import checks
 from jaxops._src.backend.op import Arrays
-from jaxops._src.losses.spec import LinearArgs, LogitsArgs, LossSpec
+from jaxops._src.losses.spec import LogitsArgs, LossSpec
 
 
 def cross_entropy(spec: LossSpec, args: LogitsArgs) -> Arrays:
@@ -14,7 +13,7 @@ def cross_entropy(spec: LossSpec, args: LogitsArgs) -> Arrays:
     labels, weight, label_weight, class_weights = args.targets
     logits = jnp.moveaxis(args.logits.astype(weight.dtype), spec.axis, -1)
     classes, smoothing, counted = logits.shape[-1], spec.label_smoothing, weight != 0
-    surprisal, lse = _surprisal(spec, jnp.where(counted[..., None], logits, 0))
+    surprisal, lse = surprisals(jnp.where(counted[..., None], logits, 0), spec.soft_cap)
 
     spread = jnp.full_like(logits, smoothing / classes)
     if args.targets.soft:
@@ -33,40 +32,35 @@ def cross_entropy(spec: LossSpec, args: LogitsArgs) -> Arrays:
     if not spec.aux:
         return (loss,)
     # Positions that do not count have a log-sum-exp too, but their NaN must not reach a gradient.
-    raw = lax.stop_gradient(_surprisal(spec, logits)[1])
+    raw = lax.stop_gradient(surprisals(logits, spec.soft_cap)[1])
     finite = jnp.isfinite(raw)
     return loss, jnp.where(
-        finite, _surprisal(spec, jnp.where(finite[..., None], logits, 0))[1], raw
+        finite, surprisals(jnp.where(finite[..., None], logits, 0), spec.soft_cap)[1], raw
     )
 
 
-def linear_cross_entropy(spec: LossSpec, args: LinearArgs) -> Arrays:
-    """The same loss, of `x @ kernel + bias`."""
-    wide, narrow = args.targets.weight.dtype, checks.common_dtype(args.x.dtype, args.kernel.dtype)
-    usable = ((args.targets.weight != 0) | jnp.isfinite(args.x).all(-1))[:, None]
-    logits = jnp.dot(
-        jnp.where(usable, args.x, 0).astype(narrow),
-        args.kernel.astype(narrow),
-        precision=spec.precision,
-        preferred_element_type=wide,
-    )
-    if args.bias is not None:
-        logits += args.bias.astype(wide)[None]
-    logits = jnp.where(usable, logits, jnp.nan)
-    outputs = cross_entropy(spec, LogitsArgs(logits, args.targets))
-    return (*outputs, lax.argmax(logits, 1, jnp.int32)) if spec.aux else outputs
+def surprisals(
+    logits: jax.Array, soft_cap: float | None = None, scale: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """`-log softmax(scale * capped logits)`, and without a scale the log-sum-exp.
 
-
-def _surprisal(spec: LossSpec, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`-log softmax` and the log-sum-exp, leaving the largest term out of the sum for accuracy."""
-    if spec.soft_cap is not None:
-        capped = spec.soft_cap * jnp.tanh(logits / spec.soft_cap)
-        logits = jnp.where(jnp.isneginf(logits), -jnp.inf, capped)
+    The largest term is left out of the sum, for accuracy when it is nearly all of it.
+    """
+    if soft_cap is not None:
+        logits = jnp.where(jnp.isneginf(logits), -jnp.inf, soft_cap * jnp.tanh(logits / soft_cap))
     top = _class_index(logits) == lax.argmax(logits, logits.ndim - 1, jnp.int32)[..., None]
     peak = jnp.where(top, logits, 0).sum(-1, keepdims=True)
     below = jnp.where(top & jnp.isfinite(peak), 0, peak - logits)
+    if scale is not None:  # a masked class must not put `0 * inf` in the scale's gradient
+        masked = jnp.isinf(below)
+        below = jnp.where(masked, below, jnp.where(masked, 0, below) * scale)
     log_sum = jnp.log1p(jnp.where(top, 0 * below, jnp.exp(-below)).sum(-1, keepdims=True))
     return log_sum + below, jnp.where(jnp.isneginf(peak), peak, peak + log_sum)[..., 0]
+
+
+def not_negative(loss: jax.Array) -> jax.Array:
+    """A loss that rounding may have taken just below 0, raised to it, with the same derivatives."""
+    return loss - lax.stop_gradient(jnp.minimum(loss, 0))
 
 
 def _class_index(logits: jax.Array) -> jax.Array:

@@ -1,16 +1,17 @@
-"""Checking the arguments that the three losses share."""
+"""Checking the arguments of the cross-entropy, most of which the other losses share."""
 
-from typing import Any
+import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._src import checks
 from jaxops._src.losses.spec import LossSpec
 from jaxops._src.losses.weighting import Counting, Given
 
 
-def check_logits(logits: Any, axis: Any) -> tuple[jax.Array, int]:
+def check_logits(logits: object, axis: object) -> tuple[jax.Array, int]:
     """Returns the logits, and their class axis counted from the front."""
     logits, axis = checks.as_float_array("logits", logits), checks.as_int("axis", axis)
     if not -logits.ndim <= axis < logits.ndim:
@@ -20,77 +21,102 @@ def check_logits(logits: Any, axis: Any) -> tuple[jax.Array, int]:
     return logits, axis % logits.ndim
 
 
-def check_layer(x: Any, kernel: Any, bias: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """Returns the linear loss's `x`, `kernel` and `bias`."""
-    x, kernel = checks.as_float_array("x", x), checks.as_float_array("kernel", kernel)
-    if x.ndim < 1 or kernel.ndim != 2 or kernel.shape[0] != x.shape[-1]:
-        transposed = kernel.ndim == 2 and kernel.shape[1:] == x.shape[-1:]
-        raise ValueError(
-            f"x must be [..., D] and kernel [D, V], got {x.shape} and {kernel.shape}"
-            + ("; pass kernel.T" if transposed else "")
-        )
-    bias = None if bias is None else checks.as_float_array("bias", bias)
-    return x, kernel, _check_real("bias", bias, kernel.shape[1:], "one per class")
-
-
-def check_memory_limit(limit: Any) -> int | None:
-    """Returns a number of bytes, which may have been written as `2e9`."""
-    return None if limit is None else int(checks.as_float("memory_limit", limit))
-
-
 def check_spec(
-    axis: int, label_smoothing: Any, z_loss: Any, soft_cap: Any, reduction: Any, return_aux: Any
+    axis: int,
+    label_smoothing: object,
+    z_loss: object,
+    soft_cap: object,
+    reduction: object,
+    return_aux: object,
 ) -> LossSpec:
     """The description of a call, from its static options."""
-    checks.check_choice("reduction", reduction, ("mean", "sum", "none"))
-    if soft_cap is not None and (soft_cap := checks.as_float("soft_cap", soft_cap)) <= 0:
-        raise ValueError(f"soft_cap must be positive, or None for no cap; got {soft_cap}")
+    check_reduction(reduction)
     return LossSpec(
         axis,
         checks.as_float("label_smoothing", label_smoothing, 0, 1),
         checks.as_float("z_loss", z_loss, 0),
-        soft_cap,
+        check_soft_cap(soft_cap),
         summed=reduction != "none",
         aux=checks.as_bool("return_aux", return_aux),
     )
 
 
 def check_targets(
-    shape: tuple[int, ...], axis: int, given: Any, ignore_index: Any, reduction: str, soft: bool
+    shape: tuple[int, ...],
+    axis: int,
+    given: Given,
+    ignore_index: object,
+    reduction: str,
+    soft: bool,
 ) -> tuple[Counting, Given]:
     """Checks a `Given` against logits of this shape. `soft` allows probability labels."""
     classes, positions = shape[axis], shape[:axis] + shape[axis + 1 :]
-    if classes == 0:
-        raise ValueError(f"there must be at least one class, but the logits have shape {shape}")
+    check_classes(shape, axis)
+    if classes == 1:
+        warnings.warn(
+            f"the logits of shape {shape} have one class, whose softmax is always 1, so the "
+            "cross-entropy and its gradient are 0. For a binary mask, use "
+            "optax.sigmoid_binary_cross_entropy, or give the model two classes",
+            stacklevel=3,
+        )
     if isinstance(ignore_index, str):
         checks.check_choice("ignore_index (if not an integer)", ignore_index, ["out_of_range"])
     elif ignore_index is not None:
         ignore_index = checks.as_int("ignore_index", ignore_index)
-    labels = _check_labels(given.labels, shape, positions, soft)
+    labels = check_labels(given.labels, shape, positions, soft)
     if labels.shape == shape and ignore_index is not None:
         raise ValueError(
             "ignore_index needs integer labels; with probabilities, pass a mask as weights"
         )
-    if given.denominator is not None and reduction != "mean":
-        raise ValueError(f"denominator needs reduction='mean', got reduction={reduction!r}")
     return Counting(classes, ignore_index, reduction == "mean"), Given(
         labels,
-        _check_weights(given.weights, positions),
-        _check_real("class_weights", given.class_weights, (classes,), "one per class"),
-        check_scalar("denominator", given.denominator),
+        check_weights("weights", given.weights, positions, "; see also class_weights"),
+        check_real("class_weights", given.class_weights, (classes,), "one per class"),
+        check_denominator(given.denominator, reduction),
     )
 
 
-def check_scalar(name: str, value: Any) -> Any:
+def check_classes(shape: tuple[int, ...], axis: int) -> None:
+    """Raises if logits of this shape have no classes."""
+    if shape[axis] == 0:
+        raise ValueError(f"there must be at least one class, but the logits have shape {shape}")
+
+
+def check_reduction(reduction: object) -> None:
+    """Raises unless it names one."""
+    checks.check_choice("reduction", reduction, ("mean", "sum", "none"))
+
+
+def check_soft_cap(soft_cap: object) -> float | None:
+    """A positive number, or None."""
+    cap = None if soft_cap is None else checks.as_float("soft_cap", soft_cap)
+    if cap is not None and cap <= 0:
+        raise ValueError(f"soft_cap must be positive, or None for no cap; got {cap}")
+    return cap
+
+
+def check_denominator(denominator: object, reduction: str) -> jax.Array | None:
+    """What divides a mean, if the caller says."""
+    if denominator is None:
+        return None
+    if reduction != "mean":
+        raise ValueError(f"denominator needs reduction='mean', got reduction={reduction!r}")
+    return check_scalar("denominator", denominator)
+
+
+def check_scalar(name: str, value: object) -> jax.Array:
     """A scalar that may be traced, and must not be negative where that can be seen."""
-    if isinstance(value, int | float) or (
-        getattr(value, "shape", None) == () and not isinstance(value, jax.Array)
-    ):
-        value = checks.as_float(name, value + 0, 0)
-    return _check_real(name, value, (), "a scalar")
+    if isinstance(value, int | float | np.generic | np.ndarray) and np.ndim(value) == 0:
+        value = checks.as_float(name, np.asarray(value).item() + 0, 0)  # True counts as 1
+    scalar = check_real(name, checks.as_array(name, value), (), "a scalar")
+    assert scalar is not None
+    return scalar
 
 
-def _check_labels(labels: Any, shape: Any, positions: Any, soft: bool) -> jax.Array:
+def check_labels(
+    labels: object, shape: tuple[int, ...], positions: tuple[int, ...], soft: bool
+) -> jax.Array:
+    """Class indices per position, or if they may be `soft`, probabilities like the logits."""
     listed, labels = isinstance(labels, list | tuple), checks.as_index_array("labels", labels)
     integer = jnp.issubdtype(labels.dtype, jnp.integer)
     if labels.shape == positions:
@@ -116,18 +142,21 @@ def _check_labels(labels: Any, shape: Any, positions: Any, soft: bool) -> jax.Ar
     )
 
 
-def _check_weights(weights: Any, positions: tuple[int, ...]) -> jax.Array | None:
+def check_weights(
+    name: str, weights: object, positions: tuple[int, ...], advice: str = ""
+) -> jax.Array | None:
     """One weight per position. Axes of size 1 broadcast; missing axes would be ambiguous."""
     shape = positions
     if weights is not None:
-        weights = checks.as_array("weights", weights)
+        weights = checks.as_array(name, weights)
         sizes = zip(weights.shape, positions, strict=False)
         if weights.ndim in (0, len(positions)) and all(got in (1, size) for got, size in sizes):
             shape = weights.shape
-    return _check_real("weights", weights, shape, "one per position; see also class_weights")
+    return check_real(name, weights, shape, f"one per position{advice}")
 
 
-def _check_real(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> jax.Array | None:
+def check_real(name: str, value: object, shape: tuple[int, ...], meaning: str) -> jax.Array | None:
+    """An optional array of exactly this shape."""
     if value is None:
         return None
     array = checks.as_array(name, value)

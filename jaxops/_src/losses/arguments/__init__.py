@@ -1,0 +1,1 @@
+"""Checking what the public functions are given."""

@@ -1,0 +1,1 @@
+"""The losses on the CUDA kernels (cuda/kernels/losses/)."""

@@ -1,0 +1,103 @@
+"""How the softmax kernel shares logits `[outer, columns, inner]` among its threads."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxops._src.cuda.kernel import TYPES, Kernel
+from jaxops._src.losses.spec import LossSpec
+
+_WARP, _LEAST_BLOCK, _MOST_BLOCK = 32, 128, 1024
+_SUMS_BYTES = 20  # of `Sums` in sums.h
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What a launch computes, whatever the shape.
+
+    Attributes:
+        loss: The cross-entropy's options, or None for the normaliser alone.
+        probabilities: The dtype of the labels, if they are probabilities.
+        gradient: Its dtype, if it is wanted.
+        padding: How many of the last columns hold no class.
+    """
+
+    logits: np.dtype
+    loss: LossSpec | None
+    soft_cap: float | None = None
+    entropy: bool = False
+    probabilities: np.dtype | None = None
+    class_weights: bool = False
+    gradient: np.dtype | None = None
+    padding: int = 0
+
+
+def kernel(work: Work, outer: int, columns: int, inner: int, weight_sets: int = 1) -> Kernel:
+    """The launch. Under `vmap`, each of `weight_sets` equal parts has its own class weights."""
+    loss, gradient = work.loss, work.gradient or work.logits
+    probabilities = work.probabilities or work.logits
+    packed = inner == 1 and columns >= 16
+    if packed:
+        lanes = 16 // min(work.logits.itemsize, gradient.itemsize, probabilities.itemsize)
+        words = lanes * work.logits.itemsize // 4
+    else:
+        lanes = words = 4
+    if work.probabilities is not None:
+        words += lanes * (probabilities.itemsize if packed else 4) // 4
+    # A thread of a full block has 64 registers. Held logits may take half, or with options less.
+    plain = loss is not None and not (loss.label_smoothing or work.probabilities or work.soft_cap)
+    room = (32 if plain and columns % lanes == 0 else 24 if plain else 16) // words
+    runs = -(-columns // lanes)
+    team, held = _by_rows(runs, room) if packed else _by_columns(runs, room)
+    threads = max(team if packed else _WARP * team, _LEAST_BLOCK)
+    constants = {
+        "kType": TYPES[work.logits.name],
+        "kLabelType": TYPES[probabilities.name],
+        "kGradientType": TYPES[gradient.name],
+        "kPositions": outer * inner,
+        "kColumns": columns,
+        "kClasses": columns - work.padding,
+        "kInner": inner,
+        "kWeightSets": weight_sets,
+        "kPacked": packed,
+        "kLanes": lanes,
+        "kTeam": team,
+        "kHeld": 0 if work.gradient is None else held,
+        "kGroup": max(min(4, 16 // words), 1),
+        "kCap": float(work.soft_cap or 0),
+        "kEntropy": work.entropy,
+        "kSoft": work.probabilities is not None,
+        "kLabelled": loss is not None and work.probabilities is None,
+        "kSmoothing": float(loss.label_smoothing if loss else 0),
+        "kZLoss": float(loss.z_loss if loss else 0),
+        "kClassWeights": work.class_weights,
+        "kEveryPosition": loss is None or loss.aux,
+        "kDifferentiate": work.gradient is not None,
+    }
+    name = "normalise" if loss is None else "cross_entropy"
+    blocks = -(-outer * inner * team // threads)
+    return Kernel(name, f"losses/{name}.cu", constants, (blocks,), threads, threads * _SUMS_BYTES)
+
+
+def _by_rows(runs: int, room: int) -> tuple[int, int]:
+    """The threads that share a contiguous row of so many runs, and how many runs each holds.
+
+    On an H200, a warp that read its row twice was fastest at 125 runs, and the smallest block that
+    held the row at 4000 and at 8000. From 16000 on it was 1024 threads, holding nothing.
+    """
+    if runs <= 8 * _WARP:
+        return min(max(_power_of_two(runs / 4), 4), _WARP), 0
+    team = min(max(_power_of_two(runs / room), _LEAST_BLOCK), _MOST_BLOCK)
+    each = -(-runs // team)
+    return team, min(each, room) if each < 2 * room else 0
+
+
+def _by_columns(runs: int, room: int) -> tuple[int, int]:
+    """The same where a warp takes 32 positions side by side, and a team is one lane of each."""
+    team = min(_power_of_two(runs / room), _MOST_BLOCK // _WARP)
+    each = -(-runs // team)
+    return team, each if each <= room else 0
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (int(np.ceil(least)) - 1).bit_length()

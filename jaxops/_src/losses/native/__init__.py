@@ -1,0 +1,1 @@
+"""The losses on the C++ kernels (cpu/losses/)."""

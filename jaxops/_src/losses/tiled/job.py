@@ -1,0 +1,97 @@
+"""One pass of an op over its layers, and the part of it that a step of a loop is handed."""
+
+import dataclasses
+import functools
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
+from jaxops._src.losses.rows import RowPasses
+from jaxops._src.losses.spec import Layer, Tiling
+from jaxops._src.losses.tile import Tile
+from jaxops._src.losses.tiled.plan import Plan
+from jaxops._src.losses.tiled.products import Products
+from jaxops._src.losses.tiled.queue import Queue
+from jaxops._src.losses.windows import Window
+
+Data = TypeVar("Data")
+Found = TypeVar("Found")
+Gradients = tuple[jax.Array | None, jax.Array | None, jax.Array | None]  # of x, kernel and bias
+
+
+class Part(NamedTuple, Generic[Data]):
+    """A tile. Its arrays lead with `[blocks, tokens]`."""
+
+    logits: Arrays  # of each layer
+    tile: Tile
+    weights: Arrays
+    counted: jax.Array  # where this is False the logits may be NaN, and their gradient must be 0
+    data: Data
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(Generic[Data]):
+    """What the loops run over.
+
+    Attributes:
+        layers: Only the first has gradients.
+        weights: Arrays that lead with N, and in which the logits' gradient is linear. A token
+            counts unless they are all 0. Steps see them times `products.gain`.
+        data: Any other arrays that lead with N.
+        narrow_logits: Whether to round the logits to the dtype of the products' operands.
+    """
+
+    rows: RowPasses
+    tiling: Tiling
+    target: Target
+    layers: tuple[Layer, ...]
+    weights: Arrays
+    data: Data
+    class_weights: jax.Array | None = None
+    narrow_logits: bool = False
+
+    def __post_init__(self) -> None:
+        # These are traced here, or the first loop to ask for one would keep it to itself.
+        _ = self.queue, self.products
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        count, aligned = self.weights[0].shape[0], self.rows.for_gpu
+        return Plan.of(self.tiling, self.target, count, aligned=aligned, narrow=self.narrow_logits)
+
+    @functools.cached_property
+    def queue(self) -> Queue:
+        return Queue(self.plan, _counted(self.weights, 1))
+
+    @functools.cached_property
+    def products(self) -> Products:
+        return Products.of(self.tiling, self.target, self.layers[0], self.weights)
+
+    def tokens(self, window: Window) -> tuple[Arrays, Arrays, Data]:
+        """A tile of each layer's `x`, of the weights and of the data. No token counts twice."""
+        xs = tuple(layer.x for layer in self.layers)
+        take = functools.partial(self.queue.take, window)
+        xs, weights, data = jax.tree.map(take, (xs, self.weights, self.data))
+        if (new := window.new) is not None:
+            weights = [
+                jnp.where(jnp.expand_dims(new, (0, *range(2, each.ndim))), each, 0)
+                for each in weights
+            ]
+        return xs, tuple(map(self.products.lifted, weights)), data
+
+    def logits(self, layers: list[Layer]) -> Arrays:
+        """Of these tiles of the layers."""
+        return tuple(self.products.logits(layer, self.narrow_logits) for layer in layers)
+
+
+def part(logits: Arrays, tile: Tile, weights: Arrays, data: Data) -> Part[Data]:
+    """What a step is handed."""
+    return Part(logits, tile, weights, _counted(weights, 2), data)
+
+
+def _counted(weights: Arrays, leading: int) -> jax.Array:
+    nonzero = ((each != 0).any(tuple(range(leading, each.ndim))) for each in weights)
+    return functools.reduce(jnp.logical_or, nonzero)

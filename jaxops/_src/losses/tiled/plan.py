@@ -1,0 +1,135 @@
+"""Choosing the tiles: their size, any padding, and whether to skip tokens that do not count."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable
+
+from jaxops._src.backend.target import Target
+from jaxops._src.losses.spec import Footprint, Tiling
+from jaxops._src.losses.tiled import memory
+from jaxops._src.losses.windows import Axis
+
+# These many tokens hide a tile's trip through the kernel's gradient behind its arithmetic.
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 256, 1024
+_SMALL_TILE = 2**22  # logits: below this, larger tiles are worth their memory
+# In a product of fewer multiply-adds, sorting the tokens costs about what skipping them saves.
+_CPU_WORK, _ACCELERATOR_WORK = 2**24, 2**34
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How one pass cuts its tokens and classes."""
+
+    tokens: Axis
+    classes: Axis
+    padding: int  # classes added to the kernel
+    skips: bool  # whether the tokens that count come first, and the loop ends after them
+    small_tile: int | None  # for the last few of those, where a whole tile would be wasteful
+    reduces_once: bool  # see `_reduces_once`
+
+    @classmethod
+    def of(
+        cls, tiling: Tiling, target: Target, count: int, *, aligned: bool, narrow: bool
+    ) -> "Plan":
+        """For `count` tokens. `aligned` asks for padding anywhere; `narrow` logits are 16-bit."""
+        call, on_cpu = tiling.footprint, target.platform == "cpu"
+        shards = tiling.shards or (target.devices, target.devices)
+        known, padding = isinstance(count, int), 0
+        work = call.tokens * call.width * call.classes
+        large = work >= (_CPU_WORK if on_cpu else _ACCELERATOR_WORK)
+        skips = tiling.sparse and known and count > 0
+        # On a CPU, XLA writes out whatever it sums, so an op that holds more takes fewer tokens.
+        usual = _CPU_TOKENS * 4 // max(call.per_logit, 4) if on_cpu else _ACCELERATOR_TOKENS
+        most = max(count if known else call.tokens, 1)
+        if skips and large:  # or even one tile would hold most of the tokens
+            most = min(most, max(usual * shards[0], -(-most // 4)))
+        if memory.splits_classes(tiling):
+            tokens, classes = _some_classes(tiling, target, most, 8 * usual)
+        else:
+            if aligned or target.platform not in ("cpu", "any"):
+                padding = _padding(tiling, shards[1])
+            tokens = min(most, _usual_tokens(tiling, target, most, usual, narrow))
+            call = _padded(call, padding)
+            classes = call.classes
+            tokens = _largest(lambda size: _fits(tiling, call, size, classes), tokens)
+        rows = Axis.of(count, tokens, shards[0])
+        skips = skips and (large or rows.tile < rows.length)
+        few_tiles = skips and large and rows.tile >= 64 and rows.length < 16 * rows.tile
+        return cls(
+            tokens=rows,
+            classes=Axis.of(call.classes, classes, shards[1]),
+            padding=padding,
+            skips=skips,
+            small_tile=rows.tile // 32 * 8 if few_tiles else None,
+            reduces_once=_reduces_once(tiling, target),
+        )
+
+
+def _usual_tokens(tiling: Tiling, target: Target, count: int, usual: int, narrow: bool) -> int:
+    """The most tokens that a tile of all classes is given, however much memory there is."""
+    devices = math.prod(tiling.shards or [target.devices])
+    if tiling.memory_limit is not None:
+        usual *= 4  # a generous limit buys speed, up to where larger tiles stop helping
+    elif narrow:
+        # On an H200, four tiles took 6 to 10% longer than one, and eight 15 to 20% longer.
+        usual = min(max(usual, -(-count // (4 * 128)) * 128), 4 * usual)
+    return max(usual, _SMALL_TILE // tiling.footprint.classes) * devices
+
+
+def _some_classes(tiling: Tiling, target: Target, count: int, most: int) -> tuple[int, int]:
+    """The tokens and classes of a tile that is as square as they allow."""
+    call = tiling.footprint
+    memory.check_limit(tiling, target)
+    aside = memory.bit_copies(call, target)
+    if tiling.shards is None and _reduces_once(tiling, target):
+        aside += _kernel_bytes(call)
+
+    def fits(tokens: int, classes: int) -> bool:
+        return _fits(tiling, call, min(tokens, count), min(classes, call.classes), aside)
+
+    tokens = min(_largest(lambda side: fits(side, side), most), count)
+    return tokens, _largest(lambda size: fits(tokens, size), call.classes)
+
+
+def _padding(tiling: Tiling, shards: int) -> int:
+    """Matrix units take up to twice as long over rows that are not a multiple of 16 bytes."""
+    call = tiling.footprint
+    padding = -call.classes % 128
+    if call.classes % 8 == 0 or call.classes < 128 or math.gcd(call.classes, shards) > 1:
+        return 0  # padding classes that are sharded would move them between devices
+    fewest = min(_CPU_TOKENS, call.tokens)
+    return padding if _fits(tiling, _padded(call, padding), fewest, call.classes + padding) else 0
+
+
+def _padded(call: Footprint, padding: int) -> Footprint:
+    if not padding:
+        return call
+    return dataclasses.replace(call, classes=call.classes + padding, wide_kernel=False)
+
+
+def _reduces_once(tiling: Tiling, target: Target) -> bool:
+    """Whether, with tiles of classes, devices add up the kernel's gradient after the last tile.
+
+    Until then each holds its own term, in the result's own memory if the tokens are sharded. But
+    should it be the classes, a term is a whole kernel. So where the compiler will decide, and the
+    limit has no room for that, they add up each tile instead: the same bytes in more messages.
+    """
+    if tiling.shards is not None or target.devices == 1:
+        return target.devices > 1
+    call = tiling.footprint
+    return _fits(tiling, call, *memory.SMALLEST_TILE, aside=2 * _kernel_bytes(call))
+
+
+def _kernel_bytes(call: Footprint) -> int:
+    return call.bfloat16_bytes or call.width * call.classes * call.itemsize
+
+
+def _fits(tiling: Tiling, call: Footprint, tokens: int, classes: int, aside: int = 0) -> bool:
+    limit = tiling.memory_limit
+    return limit is None or memory.scratch(call, tokens, classes) + aside <= limit
+
+
+def _largest(fits: Callable[[int], bool], most: int) -> int:
+    """The largest size up to `most` that fits, or else 1."""
+    return max(bisect.bisect(range(1, most + 1), False, key=lambda size: not fits(size)), 1)

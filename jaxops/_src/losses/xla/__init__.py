@@ -1,0 +1,1 @@
+"""The losses in tuned JAX, and the formulas that the kernels follow."""
