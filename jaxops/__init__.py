@@ -15,6 +15,8 @@ from jaxops._src.losses.api import (
     softmax_cross_entropy,
     spatial_softmax_with_loss,
 )
+from jaxops._src.losses.api.ctc import ctc_greedy_decode, ctc_loss
+from jaxops._src.losses.api.linear import linear_kl_divergence, linear_log_probs
 from jaxops._src.losses.run import LossAux
 from jaxops._src.optim.clipping import clip_by_tensor_norm
 from jaxops._src.optim.rmsprop import rmsprop, rmsprop_like
@@ -42,8 +44,12 @@ __all__ = [
     "conv",
     "conv_calls",
     "conv_transpose",
+    "ctc_greedy_decode",
+    "ctc_loss",
     "init_rnn",
     "interop",
+    "linear_kl_divergence",
+    "linear_log_probs",
     "linear_softmax_cross_entropy",
     "pin_conv_algorithms",
     "rmsprop",
