@@ -11,17 +11,23 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._src import checks
-from jaxops._src.conv.api import Padding, conv, conv_transpose
+from jaxops._src.conv import padding_modes
+from jaxops._src.conv.api import conv, conv_stream, conv_transpose
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
-from jaxops._src.conv.geometry import as_padding_name, as_padding_pair
-from jaxops.nnx._shared import check_rngs, float_dtype, in_dtype
+from jaxops._src.conv.geometry import Padding, as_padding_name, as_padding_pair
+from jaxops._src.conv.spec import Shape
+from jaxops.nnx._shared import cast, check_rngs, float_dtype, in_dtype
 
 _LECUN_NORMAL = initializers.lecun_normal()
 
 
 class _Convolution(nnx.Module):
     """What `Conv` and `ConvTranspose` share: all but the function that they call."""
+
+    # A module that was pickled before these options existed reads them from here.
+    padding_mode = "zeros"
+    negative_slope: float | None = None
 
     def __init__(
         self,
@@ -31,11 +37,13 @@ class _Convolution(nnx.Module):
         strides: int | Sequence[int] | None = 1,
         *,
         padding: Padding = "SAME",
+        padding_mode: str = "zeros",
         kernel_dilation: int | Sequence[int] | None = 1,
         feature_group_count: int = 1,
         use_bias: bool = True,
         activation: str | ActivationMode | None = None,
         activation_bound: float | None = None,
+        negative_slope: float | None = None,
         config: CudnnConvBackendConfig | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -58,6 +66,8 @@ class _Convolution(nnx.Module):
             "kernel_dilation", 1 if kernel_dilation is None else kernel_dilation, rank
         )
         self.padding = _padding(padding, rank)
+        padding_modes.check(padding_mode)
+        self.padding_mode, self.negative_slope = padding_mode, negative_slope
         self.feature_group_count = checks.as_int("feature_group_count", feature_group_count, 1)
         if in_features % feature_group_count or out_features % feature_group_count:
             raise ValueError(
@@ -66,8 +76,8 @@ class _Convolution(nnx.Module):
             )
         self.use_bias = checks.as_bool("use_bias", use_bias)
         self.activation, self.activation_bound, self.config = activation, activation_bound, config
-        self.dtype = None if dtype is None else float_dtype("dtype", dtype)
-        self.param_dtype = float_dtype("param_dtype", param_dtype)
+        self.dtype = None if dtype is None else _inexact("dtype", dtype)
+        self.param_dtype = _inexact("param_dtype", param_dtype)
         self.precision, self.implementation = precision, implementation
 
         check_rngs(rngs)
@@ -79,18 +89,19 @@ class _Convolution(nnx.Module):
             bias = bias_init(rngs.params(), (out_features,), param_dtype)
             self.bias = nnx.Param(bias, **(bias_metadata or {}))
 
-    def __call__(self, x: ArrayLike, side_input: ArrayLike | None = None) -> jax.Array:
-        """Convolves `x`, `[*batch, *spatial, in_features]`, with any number of batch axes.
-
-        Args:
-            x: The input.
-            side_input: Shaped like the result, and added before the activation.
-
-        Returns:
-            `[*batch, *spatial_out, out_features]`.
-        """
-        bias = None if self.bias is None else self.bias[...]
-        x, (kernel, bias) = in_dtype(self.dtype, x, (self.kernel[...], bias))
+    def _arguments(
+        self, x: ArrayLike, side_input: ArrayLike | None
+    ) -> tuple[Shape, jax.Array, jax.Array, dict[str, Any]]:
+        """The batch axes, `x` with those as one, the kernel, and the function's keywords."""
+        params = self.kernel[...], None if self.bias is None else self.bias[...]
+        x = checks.as_array("x", x)
+        if jnp.issubdtype(
+            self.param_dtype if self.dtype is None else self.dtype, jnp.complexfloating
+        ):
+            x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(params[0].dtype)
+            x, (kernel, bias) = cast(self.dtype, (x, params))
+        else:
+            x, (kernel, bias) = in_dtype(self.dtype, x, params)
         rank = len(self.kernel_size)
         if x.ndim <= rank or x.shape[-1] != self.in_features:
             raise ValueError(
@@ -98,40 +109,24 @@ class _Convolution(nnx.Module):
                 f"with {rank} spatial axes, one per entry of kernel_size; got {x.shape}"
             )
         batch = x.shape[: -rank - 1]
-
-        def one_batch_axis(array: jax.Array) -> jax.Array:
-            return array.reshape(math.prod(batch), *array.shape[len(batch) :])
-
-        if side_input is not None:
-            side_input = checks.as_array("side_input", side_input)
-            if side_input.shape[: -rank - 1] != batch:
-                raise ValueError(
-                    f"side_input must be shaped like the output, whose batch axes are {batch}; "
-                    f"got {side_input.shape}"
-                )
-            side_input = one_batch_axis(side_input)
-        y = self._convolve(
-            one_batch_axis(x),
-            kernel,
-            bias=bias,
-            side_input=side_input,
-            stride=self.strides,
-            dilation=self.kernel_dilation,
-            groups=self.feature_group_count,
-            activation=self.activation,
-            activation_bound=self.activation_bound,
-            config=self.config,
-            precision=self.precision,
-            implementation=self.implementation,
-        )
-        return y.reshape(*batch, *y.shape[1:])
+        options = {
+            "bias": bias,
+            "side_input": None if side_input is None else _side_input(batch, rank, side_input),
+            "stride": self.strides,
+            "dilation": self.kernel_dilation,
+            "groups": self.feature_group_count,
+            "activation": self.activation,
+            "activation_bound": self.activation_bound,
+            "negative_slope": self.negative_slope,
+            "config": self.config,
+            "precision": self.precision,
+            "implementation": self.implementation,
+        }
+        return batch, _one_batch_axis("x", batch, x), kernel, options
 
     def _stored(self, kernel: jax.Array) -> jax.Array:
         """A kernel as the initialiser drew it, in the layout of the parameter."""
         return kernel
-
-    def _convolve(self, x: jax.Array, kernel: jax.Array, **options: Any) -> jax.Array:
-        return conv(x, kernel, padding=self.padding, **options)
 
 
 class Conv(_Convolution):
@@ -147,12 +142,14 @@ class Conv(_Convolution):
         kernel_size: One size per spatial dimension. An integer means one dimension.
         strides: One integer, or one per spatial dimension.
         padding: As in `jaxops.conv`.
+        padding_mode: As in `jaxops.conv`.
         kernel_dilation: As `strides`.
         feature_group_count: Independent groups of channels.
         use_bias: Whether there is a bias.
         activation: As in `jaxops.conv`.
         activation_bound: As in `jaxops.conv`.
-        config: As in `jaxops.conv`: scales, and an activation with a slope of your choice.
+        negative_slope: As in `jaxops.conv`.
+        config: As in `jaxops.conv`.
         dtype: Of the computation and the result; by default that of `x` and the parameters.
         param_dtype: Of the parameters.
         precision: As in `jaxops.conv`.
@@ -169,6 +166,55 @@ class Conv(_Convolution):
         >>> layer(jnp.ones((2, 8, 8, 3))).shape
         (2, 4, 4, 16)
     """
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        side_input: ArrayLike | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Convolves `x`, `[*batch, *spatial, in_features]`, with any number of batch axes.
+
+        Args:
+            x: The input.
+            side_input: Broadcasts to the result, and is added before the activation.
+            lengths: `[*batch]`, as in `jaxops.conv`.
+            resets: `[*batch, T]`, as in `jaxops.conv`.
+
+        Returns:
+            `[*batch, *spatial_out, out_features]`.
+        """
+        batch, x, kernel, options = self._arguments(x, side_input)
+        options |= _sequences(batch, lengths, resets)
+        y = conv(x, kernel, padding=self.padding, padding_mode=self.padding_mode, **options)
+        return _with_batch_axes(batch, y)
+
+    def stream(
+        self,
+        x: ArrayLike,
+        state: ArrayLike | None = None,
+        side_input: ArrayLike | None = None,
+        *,
+        lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """`jaxops.conv_stream` on the next chunk, for a 1-D layer with `padding="CAUSAL"`.
+
+        The module keeps no state between calls: pass back the one that it returned.
+
+        Returns:
+            The chunk's result, and the new state, `[*batch, span - 1, in_features]`.
+        """
+        if self.padding != "CAUSAL":
+            raise ValueError(f"only a layer with padding='CAUSAL' streams, not {self.padding!r}")
+        batch, x, kernel, options = self._arguments(x, side_input)
+        options |= _sequences(batch, lengths, resets)
+        if state is not None:
+            state = _one_batch_axis("state", batch, checks.as_array("state", state))
+        y, state = conv_stream(x, state, kernel, padding_mode=self.padding_mode, **options)
+        return _with_batch_axes(batch, y), _with_batch_axes(batch, state)
 
 
 class ConvTranspose(_Convolution):
@@ -194,7 +240,7 @@ class ConvTranspose(_Convolution):
             `[*kernel_size, out_features / feature_group_count, in_features]`. `kernel_init` is
             given the first shape either way, so that its fan-in counts `in_features`.
         rngs: Its `params` stream draws the parameters.
-        **options: The other keyword arguments of `Conv`.
+        **options: The other keyword arguments of `Conv`, apart from `padding_mode`.
 
     Example:
         >>> from flax import nnx
@@ -216,14 +262,18 @@ class ConvTranspose(_Convolution):
     ) -> None:
         self.transpose_kernel = checks.as_bool("transpose_kernel", transpose_kernel)
         super().__init__(in_features, out_features, kernel_size, strides, rngs=rngs, **options)
+        if self.padding_mode != "zeros":
+            raise ValueError("padding_mode must be 'zeros' in a transposed convolution; remove it")
         self._cropping()  # refuses bad padding now, not at the first call
+
+    def __call__(self, x: ArrayLike, side_input: ArrayLike | None = None) -> jax.Array:
+        """As `Conv`'s, without `lengths` and `resets`."""
+        batch, x, kernel, options = self._arguments(x, side_input)
+        kernel = kernel if self.transpose_kernel else self._transposed(kernel)
+        return _with_batch_axes(batch, conv_transpose(x, kernel, **self._cropping(), **options))
 
     def _stored(self, kernel: jax.Array) -> jax.Array:
         return self._transposed(kernel) if self.transpose_kernel else kernel
-
-    def _convolve(self, x: jax.Array, kernel: jax.Array, **options: Any) -> jax.Array:
-        kernel = kernel if self.transpose_kernel else self._transposed(kernel)
-        return conv_transpose(x, kernel, **self._cropping(), **options)
 
     def _transposed(self, kernel: jax.Array) -> jax.Array:
         """From `[*window, in / groups, out]` to `[*flipped window, out / groups, in]`."""
@@ -250,7 +300,46 @@ class ConvTranspose(_Convolution):
         return {"padding": crops, "output_padding": extras}
 
 
-def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+def _inexact(name: str, dtype: DTypeLike) -> DTypeLike:
+    return dtype if jnp.issubdtype(dtype, jnp.complexfloating) else float_dtype(name, dtype)
+
+
+def _one_batch_axis(name: str, batch: Shape, array: jax.Array) -> jax.Array:
+    if array.shape[: len(batch)] != batch:
+        raise ValueError(f"{name} must be led by the batch axes of x, {batch}; got {array.shape}")
+    return array.reshape(math.prod(batch), *array.shape[len(batch) :])
+
+
+def _with_batch_axes(batch: Shape, array: jax.Array) -> jax.Array:
+    return array.reshape(*batch, *array.shape[1:])
+
+
+def _side_input(batch: Shape, rank: int, value: ArrayLike) -> jax.Array:
+    """The side input with one batch axis, which has size 1 if all rows share it."""
+    side = checks.as_array("side_input", value)
+    own, rest = side.shape[: -rank - 1], side.shape[-rank - 1 :]
+    pairs = zip(reversed(own), reversed(batch), strict=False)
+    if len(own) != len(batch) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"side_input must be shaped like the output, whose batch axes are {batch}, or "
+            f"broadcast to it; got {side.shape}"
+        )
+    if math.prod(own) == 1:
+        return side.reshape(1, *(1,) * (rank + 1 - len(rest)), *rest)
+    return _one_batch_axis("side_input", batch, jnp.broadcast_to(side, (*batch, *rest)))
+
+
+def _sequences(
+    batch: Shape, lengths: ArrayLike | None, resets: ArrayLike | None
+) -> dict[str, jax.Array]:
+    return {
+        name: _one_batch_axis(name, batch, checks.as_index_array(name, value))
+        for name, value in (("lengths", lengths), ("resets", resets))
+        if value is not None
+    }
+
+
+def _per_axis(name: str, value: object, rank: int) -> tuple[object, ...]:
     """One entry per spatial axis, in a tuple: `nnx.jit` hashes a module's static attributes."""
     entries = tuple(value) if isinstance(value, Sequence) else (value,) * rank
     if len(entries) != rank:
@@ -261,11 +350,11 @@ def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     return entries
 
 
-def _sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
+def _sizes(name: str, value: object, rank: int) -> tuple[int, ...]:
     return tuple(checks.as_int(name, each, 1) for each in _per_axis(name, value, rank))
 
 
-def _padding(padding: Any, rank: int) -> str | tuple[tuple[int, int], ...]:
+def _padding(padding: Padding, rank: int) -> str | tuple[tuple[int, int], ...]:
     if isinstance(padding, str):
         return as_padding_name(padding)
     return tuple(

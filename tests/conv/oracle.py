@@ -18,6 +18,9 @@ ACTIVATIONS = {
     "elu": lambda z: np.where(z > 0, z, np.expm1(np.minimum(z, 0))),
     "leaky_relu": lambda z: np.where(z > 0, z, 0.01 * z),
     "gelu_exact": lambda z: z * (1 + np.vectorize(math.erf)(z / 2**0.5)) / 2,
+    "gelu_tanh": lambda z: z * (1 + np.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z**3))) / 2,
+    "silu": lambda z: z / (1 + np.exp(-z)),
+    "hardswish": lambda z: z * np.clip(z + 3, 0, 6) / 6,
 }
 
 
@@ -54,7 +57,7 @@ def conv(x, kernel, stride=1, padding=0, dilation=1, groups=1, output_padding=No
     return y.reshape(*y.shape[:-2], -1)
 
 
-def draw_case(draw):
+def draw_case(draw, depthwise=False):
     """A generator, channels-last `x` and `kernel`, and a geometry that `conv` above accepts.
 
     Padding is often lopsided and wider than the window, and `x` is often sparse or all zeros.
@@ -63,6 +66,9 @@ def draw_case(draw):
     rank, transposed = draw(st.integers(1, 3)), draw(st.booleans())
     kinds = [(1, 3, 5), (1, 17, 21), (19, 1, 1), (3, 1, 2), (5, 4, 4), (3, 8, 8), (2, 3, 18)]
     kinds += [(1, 16, 16), (1, 24, 64), (1, 64, 32), (2, 32, 16), (64, 1, 1)]
+    if depthwise:
+        kinds = [(channels, 1, 1) for channels in (1, 3, 6, 20, 40, 144)]
+        rank, kinds = 1 + rank % 2, kinds + [(4, 1, 3)] * (not transposed)
     groups, inputs, outputs = kinds[rng.integers(len(kinds))]
     window, stride, dilation = (rng.integers(1, high, rank) for high in (6 - rank // 2, 4, 3))
     span = (window - 1) * dilation + 1

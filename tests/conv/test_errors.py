@@ -8,6 +8,7 @@ import jaxops
 Config = jaxops.CudnnConvBackendConfig
 X, KERNEL = np.zeros((2, 8, 8, 4), np.float32), np.zeros((3, 3, 4, 6), np.float32)
 X8, Y = X.astype(np.int8), np.zeros((2, 8, 8, 6), np.float32)
+LINE, RESETS = {"x": X[:, 0], "kernel": KERNEL[0]}, np.zeros((2, 8), bool)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,24 @@ X8, Y = X.astype(np.int8), np.zeros((2, 8, 8, 6), np.float32)
         ({"config": Config().clear()}, "conv_result_scale is 0"),
         ({"config": Config(serialized_graph="x")}, "serialized_graph"),
         ({"config": Config(tensor_ops_enabled=False), "precision": "default"}, "contradicts"),
+        ({"side_input": Y[None]}, "or broadcast to it"),
+        ({"negative_slope": 0.2, "activation": "relu"}, "negative_slope is for"),
+        ({"negative_slope": 0.2, "config": Config()}, "config or negative_slope"),
+        ({"negative_slope": np.nan, "activation": "leaky_relu"}, "negative_slope must be"),
+        ({"padding_mode": "wrap"}, "padding_mode must be one of"),
+        ({"padding_mode": "reflect", "padding": 8}, "at least 9, got 8"),
+        ({"padding_mode": "circular", "padding": 9}, "at least 9, got 8"),
+        ({"lengths": [1, 2]}, "lengths is for 1-D"),
+        ({**LINE, "lengths": [1, 2, 3]}, r"lengths must have shape \(2,\)"),
+        ({**LINE, "lengths": [1.0, 2.0]}, "lengths must be integers"),
+        ({**LINE, "resets": RESETS}, "resets needs padding='CAUSAL'"),
+        ({**LINE, "resets": RESETS, "padding": "CAUSAL", "stride": 2}, "resets needs"),
+        ({**LINE, "resets": RESETS + 0, "padding": "CAUSAL"}, "resets must be boolean"),
+        ({**LINE, "resets": RESETS.T, "padding": "CAUSAL"}, "resets must have shape"),
+        ({"x": X + 1j, "activation": "relu"}, "not defined on complex"),
+        ({"x": X + 1j, "out_dtype": np.float32}, "complex for complex input"),
+        ({"bias": np.zeros(6, np.complex64)}, "bias is complex"),
+        ({"implementation": "cuda"}, "lacks dense and grouped"),
         ({"out_dtype": np.int8}, "out_dtype"),
         ({"x": X8, "kernel": KERNEL.astype(np.int8), "implementation": "native"}, "lacks int8"),
     ],
@@ -56,3 +75,19 @@ def test_conv(changes, message):
 def test_conv_transpose(changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jaxops.conv_transpose(**{"x": Y, "kernel": KERNEL, **changes})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": X, "kernel": KERNEL}, "one spatial dimension"),
+        ({"state": X[:, 0]}, r"state must be None or have shape \(2, 2, 4\)"),
+        ({"state": X8[:, 0, :2]}, "state must have the dtype of x"),
+        ({"stride": 3}, "multiple of stride"),
+        ({"padding_mode": "circular"}, "end of the stream"),
+        ({"padding_mode": "replicate", "x": X[:, 0, :0]}, "not empty"),
+    ],
+)
+def test_conv_stream(changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxops.conv_stream(**{**LINE, "state": None, **changes})

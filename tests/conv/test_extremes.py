@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from tests.conv import oracle
-from tests.support import assert_close, normal, outputs_and_gradients
+from tests.support import assert_close, implementations, normal, outputs_and_gradients
 
 
 def blank_cases(rng):
@@ -40,7 +40,15 @@ def test_exact_zeros_stay_exact(extra, implementation):
         assert_close((y, dbias), (np.maximum(z, 0), (z > 0).sum((0, 1, 2))), 2e-5)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(
+    ("dtype", "implementation"),
+    [
+        pytest.param(dtype, *way.values, marks=way.marks)
+        for way in implementations("reference", "xla", "native", "cuda")
+        for dtype in (jnp.float16, jnp.bfloat16, jnp.float32)
+        if dtype == jnp.float32 or way.values != ("cuda",)  # Its sums are float32 in any case.
+    ],
+)
 def test_every_activation_has_its_limits_when_the_sum_overflows(dtype, implementation):
     largest = float(jnp.finfo(dtype).max)
     x = jnp.array([-largest, -largest / 4, largest / 4, largest], dtype).reshape(1, 4, 1)

@@ -27,20 +27,27 @@ def either(*args, **options):
 
 def check(rng, x, kernel, geometry, activation="tanh", tolerance=2e-5, **options):
     shape = oracle.conv(x, kernel, **geometry).shape
-    args = x, kernel, normal(rng, shape[-1], dtype=x.dtype), normal(rng, *shape, dtype=x.dtype)
+    side_shape = np.where(rng.random(len(shape)) < rng.choice([0, 0.5]), 1, shape)
+    bias, side = normal(rng, shape[-1], dtype=x.dtype), normal(rng, *side_shape, dtype=x.dtype)
+    args, mode = (x, kernel, bias, side), jaxops.ActivationMode.__members__.get(activation.upper())
+    scale, side_scale = (1, 1) if mode is None else (0.75, -1.5)
 
     def exact(x, kernel, bias, side):
-        z = 0.75 * oracle.conv(x, kernel, **geometry) - 1.5 * np.float64(side) + np.float64(bias)
-        return oracle.ACTIVATIONS[activation](z)
+        z = scale * oracle.conv(x, kernel, **geometry) + side_scale * np.float64(side)
+        return oracle.ACTIVATIONS[activation](z + np.float64(bias))
 
-    config = jaxops.CudnnConvBackendConfig(
-        conv_result_scale=0.75,
-        side_input_scale=-1.5,
-        activation_mode=jaxops.ActivationMode[activation.upper()],
-        leakyrelu_alpha=0.01,
-    )
-    bound = 1.3 if activation in ("relu_x", "band_pass") else None
-    run = functools.partial(either, config=config, activation_bound=bound, **geometry, **options)
+    options |= oracle.named(activation)
+    if mode is not None:
+        options["activation"], options["config"] = (
+            None,
+            jaxops.CudnnConvBackendConfig(
+                conv_result_scale=scale,
+                side_input_scale=side_scale,
+                activation_mode=mode,
+                leakyrelu_alpha=0.01,
+            ),
+        )
+    run = functools.partial(either, **geometry, **options)
     cotangent = normal(rng, *shape, dtype=x.dtype)
     y, gradients = outputs_and_gradients(run, args, cotangent)
     assert y.dtype == x.dtype
@@ -52,6 +59,39 @@ def check(rng, x, kernel, geometry, activation="tanh", tolerance=2e-5, **options
 @hypothesis.given(data=st.data())
 def test_random_geometries(implementation, data):
     check(*oracle.draw_case(data.draw), implementation=implementation)
+
+
+@pytest.mark.parametrize("implementation", implementations("cuda"))
+@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2)
+@hypothesis.given(data=st.data())
+def test_random_depthwise_geometries(implementation, data):
+    rng, *case = oracle.draw_case(data.draw, depthwise=True)
+    check(rng, *case, rng.choice(list(oracle.ACTIVATIONS)), implementation=implementation)
+
+
+@pytest.mark.parametrize("implementation", implementations("cuda"))
+@pytest.mark.parametrize(
+    ("x", "window", "geometry", "activation", "dtype"),
+    [
+        ((2, 75, 6), (31,), {"padding": 15}, "gelu_tanh", jnp.float16),
+        ((2, 9, 15, 10), (7, 7), {"padding": 3}, "none", jnp.bfloat16),
+        ((2, 11, 10, 16), (3, 3), {"padding": 1, "stride": 2}, "hardswish", jnp.bfloat16),
+        (
+            (1, 12, 11, 5),
+            (2, 3),
+            {"padding": 2, "stride": 2, "dilation": (2, 3)},
+            "elu",
+            np.float32,
+        ),
+        ((3, 50, 7), (3,), {"padding": [(0, 9)], "dilation": 4}, "silu", jnp.bfloat16),
+        ((70, 9, 1100), (2,), {"padding": 0, "stride": 3, "output_padding": 1}, "tanh", np.float32),
+    ],
+)
+def test_each_kind_of_depthwise_shape(x, window, geometry, activation, dtype, implementation):
+    rng, tolerance = np.random.default_rng(0), max(2e-5, float(jnp.finfo(dtype).eps))
+    kernel = normal(rng, *window, 1, x[-1], dtype=dtype, scale=np.prod(window) ** -0.5)
+    case = normal(rng, *x, dtype=dtype), kernel, {"groups": x[-1], **geometry}
+    check(rng, *case, activation, tolerance, implementation=implementation)
 
 
 @pytest.mark.parametrize("activation", oracle.ACTIVATIONS)

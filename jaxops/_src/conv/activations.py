@@ -79,18 +79,20 @@ class Activation:
 
     def gradient_from_input(self, z: jax.Array, dy: jax.Array) -> jax.Array:
         """The gradient of `z`."""
-        dz: jax.Array = jax.vjp(self.differentiable, z.astype(dy.dtype))[1](dy)[0]
+        z = z.astype(dy.dtype)
+        if self.name in _GATED:  # This is the same slope in fewer steps, which a kernel feels.
+            z = jnp.where(z < -_FAR, -_FAR, jnp.where(z > _FAR, _FAR, z))
+            return dy * jax.jvp(_GATED[self.name], (z,), (jnp.ones_like(z),))[1]
+        dz: jax.Array = jax.vjp(self.differentiable, z)[1](dy)[0]
         return dz
 
-    def backward(self, kept: jax.Array, dy: jax.Array) -> jax.Array:
-        """The gradient of the input. `kept` is the output if that tells, or else the input."""
-        if not self.output_tells_slope(kept.dtype):
-            return self.gradient_from_input(kept, dy)
+    def gradient_from_output(self, y: jax.Array, dy: jax.Array) -> jax.Array:
+        """The same, where `output_tells_slope`."""
         if self.name == "relu":
-            return jnp.where(kept > 0, dy, 0)
+            return jnp.where(y > 0, dy, 0)
         if self.bounds:  # The comparison is in the output's dtype, to which a bound was rounded.
-            return jnp.where((kept > self.bounds[0]) & (kept < self.bounds[1]), dy, 0)
-        y = kept.astype(dy.dtype)
+            return jnp.where((y > self.bounds[0]) & (y < self.bounds[1]), dy, 0)
+        y = y.astype(dy.dtype)
         if self.name in ("elu", "leaky_relu"):
             return jnp.where(y > 0, dy, dy * (y + 1 if self.name == "elu" else self.parameter))
         return dy * (y * (1 - y) if self.name == "sigmoid" else 1 - y * y)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxops._src.conv.geometry import Geometry
 
-Padding = Sequence[tuple[int, int]]
+Pairs = Sequence[tuple[int, int]]
 
 
 def forward(
@@ -73,7 +73,7 @@ def padded(
 
 
 def pad(
-    array: jax.Array, padding: Padding, channels_first: bool, gaps: Sequence[int] | None = None
+    array: jax.Array, padding: Pairs, channels_first: bool, gaps: Sequence[int] | None = None
 ) -> jax.Array:
     """Pads or crops the spatial axes, after spreading their positions `gaps` apart."""
     pairs = zip(padding, gaps or [1] * len(padding), strict=True)
@@ -84,7 +84,7 @@ def pad(
     return lax.pad(array, jnp.zeros((), array.dtype), config)
 
 
-def _is_static(padding: Padding) -> bool:
+def _is_static(padding: Pairs) -> bool:
     """lax's convolution takes no symbolic padding."""
     return all(isinstance(each, int) for pair in padding for each in pair)
 
@@ -93,7 +93,7 @@ def _convolve(
     geometry: Geometry,
     image: jax.Array,
     kernel: jax.Array,
-    padding: Padding,
+    padding: Pairs,
     gaps: Sequence[int],
     precision: lax.Precision | None,
     channels_first: bool,

@@ -2,11 +2,16 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._src import checks
+
+Padding = str | int | Sequence[int | tuple[int, int]]
+Pad = str | tuple[int, int]  # one dimension's, checked
 
 _PADDINGS = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
 
@@ -65,6 +70,14 @@ class Geometry:
         return tuple((dim.low, dim.high) for dim in self.dims)
 
     @property
+    def after_padding(self) -> "Geometry":
+        """The same convolution, on an image to which the padding has been added."""
+        dims = (
+            dim._replace(size=dim.low + dim.size + dim.high, low=0, high=0) for dim in self.dims
+        )
+        return Geometry(tuple(dims), self.groups)
+
+    @property
     def adjoint(self) -> "Geometry":
         """The transpose, as a convolution over the features with zeros for the stride between."""
         dims = (
@@ -80,23 +93,42 @@ class Geometry:
 
 
 def resolve(
-    sizes: tuple[int, ...], window: tuple[int, ...], options: dict[str, Any], transposed: bool
+    sizes: tuple[int, ...],
+    window: tuple[int, ...],
+    stride: int | Sequence[int],
+    dilation: int | Sequence[int],
+    padding: Padding,
+    output_padding: int | Sequence[int] = 0,
+    transposed: bool = False,
 ) -> tuple[Dim, ...]:
     """The dimensions, from the spatial shape of `x` and the caller's options."""
-    rank, padding = len(sizes), options["padding"]
-    strides, dilations, extras = (
-        [checks.as_int(name, each, least) for each in _per_dim(name, options[name], rank)]
-        for name, least in (("stride", 1), ("dilation", 1), ("output_padding", 0))
-    )
+    rank = len(sizes)
+
+    def integers(name: str, value: object, least: int) -> list[int]:
+        return [checks.as_int(name, each, least) for each in _per_dim(name, value, rank)]
+
+    dims = map(Dim, sizes, window, integers("stride", stride, 1), integers("dilation", dilation, 1))
     if isinstance(padding, str):
-        pads: list[Any] = [as_padding_name(padding)] * rank
+        pads: list[Pad] = [as_padding_name(padding)] * rank
     else:
         pads = [as_padding_pair(each) for each in _per_dim("padding", padding, rank)]
-    dims = map(Dim, sizes, window, strides, dilations)
-    return tuple(map(_transposed, dims, pads, extras) if transposed else map(_forward, dims, pads))
+    if not transposed:
+        return tuple(map(_forward, dims, pads))
+    return tuple(map(_transposed, dims, pads, integers("output_padding", output_padding, 0)))
 
 
-def _forward(dim: Dim, pad: Any) -> Dim:
+def is_same(padding: Padding) -> bool:
+    """Whether the padding is one of the two that depend on the size."""
+    return isinstance(padding, str) and padding.upper().startswith("SAME")
+
+
+def lengths_after(lengths: jax.Array, dim: Dim, same: bool) -> jax.Array:
+    """How many outputs rows of these lengths have. `dim.size` plays no part."""
+    spare = -1 if same else dim.low + dim.high - dim.span
+    return jnp.where(lengths > 0, jnp.maximum((lengths + spare) // dim.stride + 1, 0), 0)
+
+
+def _forward(dim: Dim, pad: Pad) -> Dim:
     dim = _padded(dim, pad)
     if dim.out == 0 and dim.size != 0:
         raise ValueError(
@@ -106,7 +138,7 @@ def _forward(dim: Dim, pad: Any) -> Dim:
     return dim
 
 
-def _transposed(dim: Dim, pad: Any, extra: int) -> Dim:
+def _transposed(dim: Dim, pad: Pad, extra: int) -> Dim:
     count = dim.size
     if pad in ("SAME", "SAME_LOWER"):
         if extra:
@@ -129,7 +161,7 @@ def _transposed(dim: Dim, pad: Any, extra: int) -> Dim:
     return dim._replace(size=size, high=dim.high - (extra if extra >= dim.stride else 0))
 
 
-def _padded(dim: Dim, pad: Any) -> Dim:
+def _padded(dim: Dim, pad: Pad) -> Dim:
     if pad in ("SAME", "SAME_LOWER"):
         reach = (-(-dim.size // dim.stride) - 1) * dim.stride + dim.span
         total = jax.core.max_dim(reach - dim.size, 0)
@@ -140,7 +172,7 @@ def _padded(dim: Dim, pad: Any) -> Dim:
     return dim._replace(low=pad[0], high=pad[1])
 
 
-def _per_dim(name: str, value: Any, rank: int) -> list[Any]:
+def _per_dim(name: str, value: object, rank: int) -> list[object]:
     value = value.tolist() if hasattr(value, "tolist") and not _is_traced(value) else value
     if not isinstance(value, tuple | list):
         return [value] * rank
@@ -152,7 +184,7 @@ def _per_dim(name: str, value: Any, rank: int) -> list[Any]:
     return list(value)
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
@@ -162,7 +194,7 @@ def as_padding_name(value: str) -> str:
     return value.upper()
 
 
-def as_padding_pair(value: Any) -> tuple[int, int]:
+def as_padding_pair(value: object) -> tuple[int, int]:
     """One dimension's `(low, high)`, from an integer or a pair."""
     pair = value if isinstance(value, tuple | list) else (value, value)
     if len(pair) != 2:

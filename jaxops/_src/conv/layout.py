@@ -1,49 +1,68 @@
-"""Moving between PyTorch's layout and channels last, which the CPU code works in."""
+"""Moving between PyTorch's layout and channels last, for the steps that need that."""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxops._src.conv.spec import ConvArgs
+from jaxops._src.conv.spec import ConvArgs, ConvSpec
+
+Swap = Callable[[jax.Array], jax.Array]  # from [N, A, B] to [N, B, A]
+
+
+def by_xla(blocks: jax.Array) -> jax.Array:
+    """The `Swap` of an implementation that has no faster one."""
+    return blocks.mT
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Converts to channels last (`in`) and back (`out`), if `first`. None passes through."""
+    """Converts to channels last (`in`) and back (`out`). Without a `swap` it changes nothing."""
 
-    first: bool
-    swap: Callable[[jax.Array], jax.Array] | None = None  # [N, A, B] to [N, B, A], faster than XLA
+    swap: Swap | None
 
-    def data_in(self, array: Any) -> Any:
+    @staticmethod
+    def of(
+        spec: ConvSpec, args: ConvArgs, swap: Swap | None
+    ) -> "tuple[Layout, ConvSpec, ConvArgs]":
+        """The layout of a call, and the call as steps with this `swap` take it."""
+        if swap is None or not spec.channels_first:
+            return Layout(None), spec, args
+        layout, side = Layout(swap), args.side_input
+        args = args._replace(
+            x=layout.data_in(args.x),
+            kernel=jnp.moveaxis(layout._rotate(args.kernel, 0, 1), 0, -2),
+            side_input=None if side is None else layout.data_in(side),
+        )
+        return layout, dataclasses.replace(spec, channels_first=False), args
+
+    def data_in(self, array: jax.Array) -> jax.Array:
         """An image or features."""
         return self._rotate(array, 1, 2)
 
-    def data_out(self, array: Any) -> Any:
+    def data_out(self, array: jax.Array) -> jax.Array:
         """An image or features."""
         return self._rotate(array, 1, -1)
 
-    def kernel_out(self, kernel: Any) -> Any:
-        """A kernel."""
-        if not self.first or kernel is None:
-            return kernel
-        return self._rotate(jnp.moveaxis(kernel, -2, 0), 0, -1)
+    def args_out(self, gradients: ConvArgs) -> ConvArgs:
+        """The gradients of all arguments, any of which may be None."""
+        if self.swap is None:
+            return gradients
+        x, side = jax.tree.map(self.data_out, (gradients.x, gradients.side_input))
+        kernel = jax.tree.map(
+            lambda k: self._rotate(jnp.moveaxis(k, -2, 0), 0, -1), gradients.kernel
+        )
+        return gradients._replace(x=x, kernel=kernel, side_input=side)
 
-    def args_in(self, args: ConvArgs) -> ConvArgs:
-        """All arguments."""
-        kernel = jnp.moveaxis(self._rotate(args.kernel, 0, 1), 0, -2) if self.first else args.kernel
-        return ConvArgs(self.data_in(args.x), kernel, args.bias, self.data_in(args.side_input))
-
-    def _rotate(self, array: Any, start: int, cut: int) -> Any:
+    def _rotate(self, array: jax.Array, start: int, cut: int) -> jax.Array:
         """Exchanges the axes `[start:cut]` with the axes `[cut:]`."""
-        if not self.first or array is None:
+        if self.swap is None:
             return array
         axes = tuple(range(array.ndim))
         order = axes[:start] + axes[cut:] + axes[start:cut]
-        if self.swap is None or array.dtype != jnp.float32:
+        if self.swap is by_xla:  # Merging the axes first would hide how they are sharded.
             return array.transpose(order)
         shape = array.shape
         blocks = array.reshape(*map(math.prod, (shape[:start], shape[start:cut], shape[cut:])))

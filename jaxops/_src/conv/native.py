@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,12 @@ from jaxops._src.backend.target import Target
 from jaxops._src.conv import passes, transposing
 from jaxops._src.conv.activations import Activation
 from jaxops._src.conv.geometry import Dim, Geometry
-from jaxops._src.conv.spec import ConvArgs, ConvSpec
+from jaxops._src.conv.spec import ConvArgs, ConvSpec, Sequences
 from jaxops._src.cpu import library
 
 # Activation::Kind in cpu/math/epilogue.h, where 1 clamps.
 _KINDS = {"none": 0, "leaky_relu": 2, "elu": 3, "sigmoid": 4, "tanh": 5}
+_KINDS |= {"silu": 6, "gelu_tanh": 7, "hardswish": 8}
 _FEWEST_TO_WIDEN = 256
 
 
@@ -37,20 +37,25 @@ def slower(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
 
 
 def _widened(spec: ConvSpec, args: ConvArgs) -> jax.Array:
-    args = jax.tree.map(lambda array: array.astype(jnp.float32), args)
-    wide = dataclasses.replace(spec, out_dtype=jnp.dtype(jnp.float32))
-    return _fused(wide, args).astype(spec.out_dtype)
+    x, kernel, bias, side = jax.tree.map(lambda array: array.astype(jnp.float32), args[:4])
+    side = None if side is None else jnp.broadcast_to(side, spec.output_shape(x, kernel))
+    args = ConvArgs(x, kernel, bias, side, args.source, args.result)
+    if spec.activation.name == "gelu_exact":  # The kernels have no error function.
+        return passes.activated(spec, _fused(spec.without_activation(x.dtype), args), args)
+    return _fused(dataclasses.replace(spec, out_dtype=x.dtype), args).astype(spec.out_dtype)
 
 
 def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
-    geometry, (x, kernel, _, _) = spec.geometry, args
+    geometry, x, kernel = spec.geometry, args.x, args.kernel
     channels = kernel.shape[-2] * geometry.groups, kernel.shape[-1]
 
     def bare_transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
         bare = ConvSpec(geometry, True, False, spec.precision, spec.out_dtype)
-        return _fused(bare, ConvArgs(features, kernel, None, None))
+        segments = Sequences(segments=args.result.segments)
+        return _fused(bare, ConvArgs(features, kernel, None, None, args.source, segments))
 
-    if spec.transposed and transposing.suits_overlap_add(geometry, kernel):
+    packed = args.source.segments is not None
+    if spec.transposed and not packed and transposing.suits_overlap_add(geometry, kernel):
         total = transposing.by_overlap_add(bare_transposed, geometry, x, kernel)
         return passes.epilogue(spec, total, args)
     if copies := _small_multiplier(geometry, *channels):
@@ -60,8 +65,6 @@ def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
         each = bare_transposed(depthwise.geometry, x, kernel)
         total = functools.reduce(jnp.add, (each[..., at::copies] for at in range(copies)))
         return passes.epilogue(spec, total, args)
-    sizes = geometry.each("size" if spec.transposed else "out")
-    shape = (x.shape[0], *sizes, channels[0 if spec.transposed else 1])
     constants = {
         **_sizes(spec, x.shape[0], *channels),
         **_activation(spec.activation),
@@ -69,19 +72,28 @@ def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
         "scale": spec.scale,
         "side_scale": spec.side_scale,
     }
-    return library.call("conv", [shape], args, constants)[0]
+    arguments = [*args[:4], *_sequences(args)]
+    y: jax.Array = library.call("conv", [spec.output_shape(x, kernel)], arguments, constants)[0]
+    return y
 
 
-def _kernel_gradient(spec: ConvSpec, image: jax.Array, features: jax.Array) -> jax.Array:
-    image, inputs, outputs = image.astype(jnp.float32), image.shape[-1], features.shape[-1]
-    features = features.astype(jnp.float32)
-    if copies := _small_multiplier(spec.geometry, inputs, outputs):
-        return _kernel_gradient(
-            _with_groups(spec, outputs), jnp.repeat(image, copies, -1), features
-        )
-    shape = (*spec.geometry.each("window"), inputs // spec.geometry.groups, outputs)
-    sizes = _sizes(spec, image.shape[0], inputs, outputs)
-    return library.call("conv_kernel_gradient", [shape], [image, features], sizes)[0]
+def _kernel_gradient(spec: ConvSpec, args: ConvArgs, dz: jax.Array) -> jax.Array:
+    x = args.x.astype(jnp.float32)
+    image, features = (dz, x) if spec.transposed else (x, dz)
+    if copies := _small_multiplier(spec.geometry, image.shape[-1], features.shape[-1]):
+        spec, image = _with_groups(spec, features.shape[-1]), jnp.repeat(image, copies, -1)
+    sizes = _sizes(spec, image.shape[0], image.shape[-1], features.shape[-1])
+    arguments = [image, features, *_sequences(args)]
+    found: list[jax.Array] = library.call(
+        "conv_kernel_gradient", [args.kernel.shape], arguments, sizes
+    )
+    return found[0]
+
+
+def _sequences(args: ConvArgs) -> list[jax.Array | None]:
+    """The last four arguments of a kernel, which most calls leave off."""
+    arrays = [*args.source, *args.result]
+    return arrays if any(each is not None for each in arrays) else []
 
 
 def _small_multiplier(geometry: Geometry, inputs: int, outputs: int) -> int:
@@ -98,19 +110,22 @@ def _with_groups(spec: ConvSpec, groups: int) -> ConvSpec:
 
 
 def _swap_axes(array: jax.Array) -> jax.Array:
+    if array.dtype != jnp.float32:
+        return array.mT
     sizes = dict(zip(("batch", "rows", "columns"), array.shape, strict=True))
-    return library.call("conv_swap_axes", [array.mT.shape], [array], sizes)[0]
+    swapped: jax.Array = library.call("conv_swap_axes", [array.mT.shape], [array], sizes)[0]
+    return swapped
 
 
-def _epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    dy = dy.astype(jnp.float32)
-    tells = spec.activation.output_tells_slope(spec.out_dtype)
-    if kept is not None and not (tells and kept.dtype == jnp.float32):
-        dy, kept = spec.activation.backward(kept, dy), None
-    activation = _activation(Activation() if kept is None else spec.activation)
-    results = [None if kept is None else dy.shape, dy.shape[-1:]]
+def _epilogue_gradient(
+    spec: ConvSpec, y: jax.Array | None, dy: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    if y is not None and y.dtype != jnp.float32:  # XLA does this as it widens.
+        dy, y = spec.activation.gradient_from_output(y, dy), None
+    activation = _activation(Activation() if y is None else spec.activation)
+    results = [None if y is None else dy.shape, dy.shape[-1:]]
     constants = {"pixels": math.prod(dy.shape[:-1]), "channels": dy.shape[-1], **activation}
-    dz, dbias = library.call("conv_epilogue_gradient", results, [dy, kept], constants)
+    dz, dbias = library.call("conv_epilogue_gradient", results, [dy, y], constants)
     return dy if dz is None else dz, dbias
 
 

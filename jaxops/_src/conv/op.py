@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,62 +10,80 @@ import jax.numpy as jnp
 from jaxops._src import checks
 from jaxops._src.backend import dispatch
 from jaxops._src.backend.backends import XLA, Backend
-from jaxops._src.backend.op import Arrays, Implementation, Objection, Op, no_objection
+from jaxops._src.backend.op import Arrays, Cotangents, Implementation, Objection, Op, no_objection
 from jaxops._src.backend.target import Target
 from jaxops._src.conv import native, passes, reference
-from jaxops._src.conv.activations import Activation
+from jaxops._src.conv.cuda import passes as cuda
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
 from jaxops._src.conv.xla import kernels as xla
 from jaxops._src.cpu.library import NATIVE
+from jaxops._src.cuda.backend import CUDA
 
 
-def _implementation(
+def _from_steps(
     backend: Backend,
-    kernels: Callable[[Target], passes.Kernels],
+    kernels: Callable[[ConvSpec, Target, ConvArgs], passes.Kernels],
     lacks: Objection[ConvSpec, ConvArgs] = no_objection,
     slower: Objection[ConvSpec, ConvArgs] = no_objection,
 ) -> Implementation[ConvSpec, ConvArgs]:
-    def forward(spec: ConvSpec, target: Target, args: ConvArgs, wanted: Any) -> Any:
-        return passes.forward(kernels(target), spec, args, wanted)
+    def forward(
+        spec: ConvSpec, target: Target, args: ConvArgs, wanted: ConvArgs | None
+    ) -> tuple[Arrays, Arrays]:
+        return passes.forward(kernels(spec, target, args), spec, args, saving=wanted is not None)
 
     def backward(
-        spec: ConvSpec, target: Target, args: ConvArgs, wanted: Any, saved: Any, cotangents: Any
+        spec: ConvSpec,
+        target: Target,
+        args: ConvArgs,
+        wanted: ConvArgs,
+        saved: Arrays,
+        cotangents: Cotangents,
     ) -> ConvArgs:
-        return passes.backward(kernels(target), spec, args, wanted, saved, cotangents[0])
+        assert cotangents[0] is not None
+        return passes.backward(
+            kernels(spec, target, args), spec, args, wanted, saved, cotangents[0]
+        )
 
     return Implementation(backend, forward, backward, lacks, slower)
 
 
-def _tangent(spec: ConvSpec, args: ConvArgs, dots: Any) -> Arrays:
+def _tangent(spec: ConvSpec, args: ConvArgs, dots: ConvArgs) -> Arrays:
     """The product rule, on "xla": the reference's tangent would meet lax's slow cases."""
-    wide = checks.accumulator_dtype(args.x.dtype, spec.out_dtype)
-    linear = dataclasses.replace(spec, activation=Activation(), out_dtype=wide)
+    linear = spec.without_activation(checks.accumulator_dtype(args.x.dtype, spec.out_dtype))
 
-    def conv(*operands: Any) -> jax.Array:
-        return dispatch.apply(CONV, linear, ConvArgs(*operands), "xla")[0]
+    def conv(operands: ConvArgs) -> jax.Array:
+        return dispatch.apply(CONV, linear, operands, "xla")[0]
 
-    z = conv(*args)
-    pairs = [(dots.x, args.kernel), (args.x, dots.kernel)]
+    z = conv(args)
     terms = [
-        conv(x, kernel, None, None) for x, kernel in pairs if not (x is None or kernel is None)
+        conv(ConvArgs(x, kernel, None, None, args.source, args.result))
+        for x, kernel in [(dots.x, args.kernel), (args.x, dots.kernel)]
+        if not (x is None or kernel is None)
     ]
     total = functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(z)
     dz = reference.before_activation(dataclasses.replace(spec, scale=1), total, dots)
-    return (jax.jvp(spec.activation.differentiable, (z,), (dz,))[1].astype(spec.out_dtype),)
+    dy = jax.jvp(spec.activation.differentiable, (z,), (args.result.masked(spec, dz),))[1]
+    return (dy.astype(spec.out_dtype),)
 
 
-def _is_linear(spec: ConvSpec, moving: Any) -> bool:
-    return spec.activation == Activation() and not (moving.x and moving.kernel)
+def _is_linear(spec: ConvSpec, moving: ConvArgs) -> bool:
+    return spec.activation.is_identity and not (moving.x and moving.kernel)
+
+
+def _example_axes(spec: ConvSpec) -> tuple[ConvArgs, tuple[int, ...], tuple[int, ...]]:
+    return ConvArgs._make([0, None, None, None if spec.shared_side else 0, 0, 0]), (0,), (0,)
 
 
 CONV: Op[ConvSpec, ConvArgs] = Op(
     "conv",
     reference.fused_conv,
     (
-        _implementation(NATIVE, lambda _: native.KERNELS, native.lacks, native.slower),
-        _implementation(XLA, xla.for_target),
+        _from_steps(NATIVE, lambda *_: native.KERNELS, native.lacks, native.slower),
+        Implementation(CUDA, cuda.forward, cuda.backward, cuda.lacks, cuda.slower),
+        _from_steps(XLA, xla.for_call),
     ),
+    residuals=passes.residuals,
     tangent=_tangent,
     is_linear=_is_linear,
-    example_axes=lambda _: (ConvArgs._make([0, None, None, 0]), (0,), (0,)),
+    example_axes=_example_axes,
 )

@@ -1,88 +1,160 @@
 """The forward and backward pass of the fused op, around any set of bare convolutions."""
 
 import dataclasses
+import enum
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops._src import checks
 from jaxops._src.backend.op import Arrays
 from jaxops._src.conv import reference
-from jaxops._src.conv.activations import Activation
-from jaxops._src.conv.layout import Layout
+from jaxops._src.conv.layout import Layout, Swap
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
+
+
+class Kept(enum.Enum):
+    """What a forward pass saves, so that the backward pass can find the activation's slope."""
+
+    NOTHING = enum.auto()
+    OUTPUT = enum.auto()
+    INPUT = enum.auto()
+
+
+def kept(spec: ConvSpec, args: ConvArgs) -> Kept:
+    """What this call keeps, on any implementation."""
+    if spec.activation.is_identity:
+        return Kept.NOTHING
+    if spec.activation.output_tells_slope(spec.out_dtype):
+        return Kept.OUTPUT
+    # The usual depthwise call costs less to repeat than its result does to write and read again.
+    usual = len(spec.geometry.dims) < 3 and not (spec.transposed or spec.configured)
+    return Kept.NOTHING if usual and spec.is_depthwise(args.kernel) else Kept.INPUT
+
+
+def residuals(spec: ConvSpec, args: ConvArgs, wanted: ConvArgs) -> list[jax.ShapeDtypeStruct]:
+    """For `Op.residuals`."""
+    which = kept(spec, args)
+    dtype = spec.out_dtype if which is Kept.OUTPUT else _narrow(spec, args)
+    shape = spec.output_shape(args.x, args.kernel)
+    return [] if which is Kept.NOTHING else [jax.ShapeDtypeStruct(shape, dtype)]
+
+
+def epilogue_gradient(
+    spec: ConvSpec, y: jax.Array | None, dy: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The gradients of the activation's input and of the bias. Without `y`, `dy` is the first."""
+    dz = dy if y is None else spec.activation.gradient_from_output(y, dy)
+    return dz, jnp.sum(dz, spec.other_axes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The steps that differ between implementations and platforms."""
+    """The steps that differ between implementations and platforms.
+
+    Attributes:
+        fused: The whole op.
+        kernel_gradient: `(spec, args, dz)`, before the scale. `dz` is 0 beyond each row's length.
+        epilogue_gradient: As the function of that name.
+        swap_axes: If the steps need channels last, how to get there.
+        compiler_fuses: Whether it is XLA that fuses the epilogue into a library's convolution.
+            It does so only in one dtype, and only while nothing else reads the activation's input.
+    """
 
     fused: Callable[[ConvSpec, ConvArgs], jax.Array]
-    kernel_gradient: Callable[[ConvSpec, jax.Array, jax.Array], jax.Array]  # (image, features)
-    epilogue_gradient: Callable[[ConvSpec, Any, jax.Array], tuple[jax.Array, jax.Array]]
-    on_cpu: bool = True  # these need channels last
-    swap_axes: Callable[[jax.Array], jax.Array] | None = None  # see `Layout`
+    kernel_gradient: Callable[[ConvSpec, ConvArgs, jax.Array], jax.Array]
+    epilogue_gradient: Callable[
+        [ConvSpec, jax.Array | None, jax.Array], tuple[jax.Array, jax.Array]
+    ] = epilogue_gradient
+    swap_axes: Swap | None = None
+    compiler_fuses: bool = False
 
 
-def forward(kernels: Kernels, spec: ConvSpec, args: ConvArgs, wanted: Any) -> tuple[Arrays, Arrays]:
-    """The output, and what tells the activation's slope: the output again, or its input."""
-    layout, inner, args = _laid_out(kernels, spec, args)
-    if spec.activation.output_tells_slope(spec.out_dtype):
-        y = kept = layout.data_out(kernels.fused(inner, args))
-        if wanted is not None and not kernels.on_cpu:
-            # Or XLA rewrites the slope in terms of the activation's input, which unfuses it.
-            y = kept = lax.optimization_barrier(y)
-    else:
-        wide = checks.accumulator_dtype(args.x.dtype, spec.out_dtype)
-        narrow = wide if spec.out_dtype == jnp.int8 else spec.out_dtype
-        # On an accelerator, a wider result would mean a wider convolution.
-        dtype = wide if kernels.on_cpu else narrow
-        inner = dataclasses.replace(inner, activation=Activation(), out_dtype=dtype)
-        z = layout.data_out(kernels.fused(inner, args))
-        y = reference.to_output(spec.activation(z.astype(wide)), spec.out_dtype)
-        kept = z.astype(narrow)
-    return (y,), () if wanted is None or spec.activation == Activation() else (kept,)
+def forward(
+    kernels: Kernels, spec: ConvSpec, args: ConvArgs, saving: bool
+) -> tuple[Arrays, Arrays]:
+    """The output, and what is `kept`."""
+    which = kept(spec, args) if saving else Kept.NOTHING
+    layout, inner, args = Layout.of(spec, args, kernels.swap_axes)
+    if which is Kept.INPUT:
+        z = layout.data_out(_before_activation(kernels, inner, args))
+        return (activated(spec, z.astype(_wide(spec, args)), args),), (z,)
+    y = layout.data_out(kernels.fused(inner, args))
+    if which is Kept.NOTHING:
+        return (y,), ()
+    if kernels.compiler_fuses:
+        # Without this, XLA rewrites the slope in terms of the activation's input.
+        y = lax.optimization_barrier(y)
+    return (y,), (y,)
 
 
 def backward(
-    kernels: Kernels, spec: ConvSpec, args: ConvArgs, wanted: Any, saved: Arrays, dy: jax.Array
+    kernels: Kernels, spec: ConvSpec, args: ConvArgs, wanted: ConvArgs, saved: Arrays, dy: jax.Array
 ) -> ConvArgs:
     """The gradients that are wanted."""
-    layout, inner, args = _laid_out(kernels, spec, args)
-    kept = layout.data_in(saved[0]) if saved else None
-    dz, dbias = kernels.epilogue_gradient(inner, kept, layout.data_in(dy))
+    which = kept(spec, args)
+    dy, y = args.result.masked(spec, dy.astype(checks.accumulator_dtype(dy.dtype))), None
+    if which is Kept.INPUT:
+        dy = spec.activation.gradient_from_input(saved[0], dy)
+    layout, spec, args = Layout.of(spec, args, kernels.swap_axes)
+    dy = layout.data_in(dy)
+    if which is Kept.OUTPUT:
+        y = layout.data_in(saved[0])
+    elif which is Kept.NOTHING and not spec.activation.is_identity:
+        dy = spec.activation.gradient_from_input(_before_activation(kernels, spec, args), dy)
+    dz, dbias = kernels.epilogue_gradient(spec, y, dy)
     dx = dkernel = None
     if wanted.x:
-        adjoint = dataclasses.replace(
-            inner, transposed=not spec.transposed, activation=Activation(), out_dtype=args.x.dtype
+        # `dz` is already 0 beyond each row's length.
+        source = args.result._replace(lengths=None)
+        dx = kernels.fused(
+            adjoint(spec, args), ConvArgs(dz, args.kernel, None, None, source, args.source)
         )
-        dx = kernels.fused(adjoint, ConvArgs(dz, args.kernel, None, None))
     if wanted.kernel:
-        image, features = (dz, args.x) if spec.transposed else (args.x, dz)
-        dkernel = kernels.kernel_gradient(inner, image, features) * spec.scale
-    dside = layout.data_out(dz * spec.side_scale)
-    return ConvArgs(layout.data_out(dx), layout.kernel_out(dkernel), dbias, dside)
+        dkernel = kernels.kernel_gradient(spec, args, dz) * spec.scale
+    return layout.args_out(
+        ConvArgs._make([dx, dkernel, dbias, side_gradient(spec, args, dz), None, None])
+    )
 
 
-def epilogue_gradient(spec: ConvSpec, kept: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The gradients of the activation's input and of the bias."""
-    dz = dy.astype(checks.accumulator_dtype(dy.dtype))
-    dz = dz if kept is None else spec.activation.backward(kept, dz)
-    return dz, jnp.sum(dz, spec.other_axes)
+def adjoint(spec: ConvSpec, args: ConvArgs) -> ConvSpec:
+    """The call that takes the gradient of the activation's input to that of `x`."""
+    linear = spec.without_activation(args.x.dtype)
+    return dataclasses.replace(linear, transposed=not spec.transposed)
+
+
+def side_gradient(spec: ConvSpec, args: ConvArgs, dz: jax.Array) -> jax.Array | None:
+    """The gradient of the side input, summed over the axes along which it was broadcast."""
+    if args.side_input is None:
+        return None
+    axes = tuple(at for at, size in enumerate(args.side_input.shape) if size != dz.shape[at])
+    return dz.astype(checks.accumulator_dtype(dz.dtype)).sum(axes, keepdims=True) * spec.side_scale
 
 
 def epilogue(spec: ConvSpec, total: jax.Array, args: ConvArgs) -> jax.Array:
-    """Everything after the bare convolution, in `total`'s dtype."""
+    """Everything after the bare convolution, in `total`'s dtype unless that is too coarse."""
     z = reference.before_activation(spec, total, args)
-    return reference.to_output(spec.activation(z), spec.out_dtype)
+    if not spec.activation.output_tells_slope(z.dtype):  # cuDNN fuses none of these anyway.
+        z = z.astype(checks.accumulator_dtype(z.dtype))
+    return activated(spec, z, args)
 
 
-def _laid_out(
-    kernels: Kernels, spec: ConvSpec, args: ConvArgs
-) -> tuple[Layout, ConvSpec, ConvArgs]:
-    layout = Layout(spec.channels_first and kernels.on_cpu, kernels.swap_axes)
-    inner = dataclasses.replace(spec, channels_first=False) if layout.first else spec
-    return layout, inner, layout.args_in(args)
+def activated(spec: ConvSpec, z: jax.Array, args: ConvArgs) -> jax.Array:
+    """The output, from the activation's input."""
+    return args.result.masked(spec, reference.to_output(spec.activation(z), spec.out_dtype))
+
+
+def _before_activation(kernels: Kernels, spec: ConvSpec, args: ConvArgs) -> jax.Array:
+    dtype = _narrow(spec, args) if kernels.compiler_fuses else _wide(spec, args)
+    return kernels.fused(spec.without_activation(dtype), args)
+
+
+def _wide(spec: ConvSpec, args: ConvArgs) -> np.dtype:
+    return checks.accumulator_dtype(args.x.dtype, spec.out_dtype)
+
+
+def _narrow(spec: ConvSpec, args: ConvArgs) -> np.dtype:
+    return _wide(spec, args) if spec.out_dtype == jnp.int8 else spec.out_dtype

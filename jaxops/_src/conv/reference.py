@@ -1,14 +1,14 @@
 """The definition of the fused convolution."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops._src import checks
 from jaxops._src.backend.op import Arrays
 from jaxops._src.conv import bare
+from jaxops._src.conv.geometry import Dim, Geometry
 from jaxops._src.conv.spec import ConvArgs, ConvSpec
 
 
@@ -16,10 +16,14 @@ def fused_conv(spec: ConvSpec, args: ConvArgs) -> Arrays:
     """One of lax's convolutions and the epilogue, all in float32 or wider."""
     wide = checks.accumulator_dtype(args.x.dtype, spec.out_dtype)
     exact = jnp.dtype(jnp.int32) if args.x.dtype == jnp.int8 else wide
-    x, kernel = args.x.astype(exact), args.kernel.astype(exact)
-    total = _convolve(spec, x, kernel)
-    z = before_activation(spec, total.astype(wide), args)
-    return (to_output(spec.activation.differentiable(z), spec.out_dtype),)
+    x, kernel = args.source.masked(spec, args.x).astype(exact), args.kernel.astype(exact)
+    if args.source.segments is None or args.result.segments is None:
+        total = _convolve(spec, x, kernel)
+    else:
+        total = _within_segments(spec, x, kernel, args.source.segments, args.result.segments)
+    # Masking twice keeps whatever the side input holds beyond a row's length out of the slopes.
+    z = args.result.masked(spec, before_activation(spec, total.astype(wide), args))
+    return (args.result.masked(spec, to_output(spec.activation.differentiable(z), spec.out_dtype)),)
 
 
 def _convolve(spec: ConvSpec, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -30,6 +34,19 @@ def _convolve(spec: ConvSpec, x: jax.Array, kernel: jax.Array) -> jax.Array:
         geometry, gaps = geometry.adjoint, geometry.each("stride")
     x, geometry = bare.padded(geometry, x, first, gaps)
     return bare.forward(geometry, x, kernel, spec.precision, first)
+
+
+def _within_segments(
+    spec: ConvSpec, x: jax.Array, kernel: jax.Array, source: jax.Array, result: jax.Array
+) -> jax.Array:
+    """Lays each output's window out in full, so that it can be masked, and steps over them."""
+    (dim,), first = spec.geometry.dims, spec.channels_first
+    places = jnp.arange(dim.out)[:, None] + dim.dilation * jnp.arange(dim.window)[None] - dim.low
+    joined = (places >= 0)[None] & (jnp.take(source, places, 1, mode="clip") == result[..., None])
+    windows = jnp.take(x, places.ravel(), spec.time_axis, mode="clip")
+    windows = jnp.where(spec.over_channels(lax.collapse(joined, 1, 3)), windows, 0)
+    apart = Geometry((Dim(places.size, dim.window, stride=dim.window),), spec.geometry.groups)
+    return bare.forward(apart, windows, kernel, spec.precision, first)
 
 
 def before_activation(spec: ConvSpec, total: jax.Array, args: ConvArgs) -> jax.Array:
@@ -43,6 +60,6 @@ def before_activation(spec: ConvSpec, total: jax.Array, args: ConvArgs) -> jax.A
     return z
 
 
-def to_output(y: jax.Array, dtype: Any) -> jax.Array:
+def to_output(y: jax.Array, dtype: np.dtype) -> jax.Array:
     """Converts the result. int8 rounds half to even, and saturates."""
     return (jnp.clip(jnp.round(y), -128, 127) if dtype == jnp.int8 else y).astype(dtype)

@@ -1,49 +1,103 @@
-"""From checked arguments to a convolution's result."""
+"""From checked arguments to a convolution's result, by one call of the op or, if complex, four."""
 
+import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxops._src import checks
 from jaxops._src.backend import choice, dispatch, sharding
-from jaxops._src.conv import arguments, passes
+from jaxops._src.conv import geometry, padding_modes, passes
+from jaxops._src.conv.arguments.call import Call, Given, Inputs, check_call
+from jaxops._src.conv.arguments.options import Options
 from jaxops._src.conv.op import CONV
-from jaxops._src.conv.spec import ConvArgs, ConvSpec
+from jaxops._src.conv.spec import ConvArgs, ConvSpec, Sequences
 
 
-def checked(given: Any, options: dict[str, Any], transposed: bool) -> jax.Array:
+def checked(given: Given, options: Options) -> jax.Array:
     """Checks a call, then runs it."""
-    choice.check_name(CONV, options["implementation"])
-    spec, args = arguments.check_call(ConvArgs(*given), options, transposed)
-    return _run(spec, options["implementation"], args)
+    choice.check_name(CONV, options.implementation)
+    y: jax.Array = _run(*check_call(given, options))
+    return y
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(spec: ConvSpec, implementation: str | None, args: ConvArgs) -> jax.Array:
-    shape = arguments.output_shape(spec, args.x, args.kernel)
+@functools.partial(jax.jit, static_argnums=0)
+def _run(call: Call, inputs: Inputs) -> jax.Array:
+    compute = functools.partial(convolve, call)
+    y: jax.Array = sharding.on_automatic_axes(compute, (inputs,), output_spec(call.spec, inputs))
+    return y
 
-    def compute(args: ConvArgs) -> jax.Array:
-        dtype = checks.common_dtype(args.x.dtype, args.kernel.dtype)
+
+def convolve(call: Call, inputs: Inputs) -> jax.Array:
+    """The result, on a mesh with no explicit axes."""
+    spec, (x, kernel, bias, side, lengths, resets) = call.spec, inputs
+    shape, dim = spec.output_shape(x, kernel), spec.geometry.dims[0]
+    source = result = Sequences()
+    if lengths is not None:
+        lengths = jnp.minimum(lengths, dim.size)
+        source, result = (
+            Sequences(lengths),
+            Sequences(geometry.lengths_after(lengths, dim, call.same)),
+        )
+    if resets is not None:
+        segments = jnp.cumsum(resets, 1, jnp.int32)
+        source = source._replace(segments=segments)
+        result = result._replace(segments=segments[:, dim.size - dim.out :])
+    if call.padding_mode != "zeros" and math.prod(shape) != 0:
+        x = padding_modes.pad(spec, call.padding_mode, x, lengths)
+        spec = dataclasses.replace(spec, geometry=spec.geometry.after_padding)
+        if lengths is not None:  # An empty row has no value of its own to pad with.
+            source = Sequences(jnp.minimum(lengths, 1) * x.shape[spec.time_axis])
+    if side is not None:
+        side = lax.expand_dims(side, range(len(shape) - side.ndim))
+        spec = dataclasses.replace(spec, shared_side=side.shape[0] != shape[0])
+    apply = _complex if jnp.iscomplexobj(x) or jnp.iscomplexobj(kernel) else _real
+    return apply(spec, ConvArgs(x, kernel, bias, side, source, result), call.implementation)
+
+
+def _real(spec: ConvSpec, args: ConvArgs, implementation: str | None) -> jax.Array:
+    shape = spec.output_shape(args.x, args.kernel)
+    dtype = checks.common_dtype(args.x.dtype, args.kernel.dtype)
+    if args.x.size == 0 or math.prod(shape) == 0:
         wide = checks.accumulator_dtype(dtype, spec.out_dtype)
-        if args.x.size == 0 or math.prod(shape) == 0:
-            return passes.epilogue(spec, jnp.zeros_like(args.x, wide, shape), args)
-        args = args._replace(x=args.x.astype(dtype), kernel=args.kernel.astype(dtype))
-        return dispatch.apply(CONV, spec, args, implementation)[0]
-
-    return sharding.on_automatic_axes(compute, (args,), _output_spec(spec, args, shape))
+        return passes.epilogue(spec, jnp.zeros_like(args.x, wide, shape), args)
+    args = args._replace(x=args.x.astype(dtype), kernel=args.kernel.astype(dtype))
+    return dispatch.apply(CONV, spec, args, implementation)[0]
 
 
-def _output_spec(spec: ConvSpec, args: ConvArgs, shape: tuple[int, ...]) -> PartitionSpec:
+def _complex(spec: ConvSpec, args: ConvArgs, implementation: str | None) -> jax.Array:
+    """(a + ib)(c + id) is ac - bd + i(ad + bc), and each product is a real call."""
+
+    def parts(array: jax.Array | None) -> tuple[jax.Array | None, jax.Array | None]:
+        if array is None or not jnp.iscomplexobj(array):
+            return array, None
+        return array.real, array.imag
+
+    (a, b), (c, d), biases, sides = map(parts, args[:4])
+    totals = []
+    for part, pairs in enumerate([[(a, c), (b, None if d is None else -d)], [(a, d), (b, c)]]):
+        addends, terms = (biases[part], sides[part]), []
+        for x, kernel in pairs:
+            if x is not None and kernel is not None:
+                real = ConvArgs(x, kernel, *addends, args.source, args.result)
+                terms.append(_real(spec, real, implementation))
+                addends = (None, None)
+        totals.append(functools.reduce(jnp.add, terms))
+    return lax.complex(*totals)
+
+
+def output_spec(spec: ConvSpec, inputs: Inputs) -> PartitionSpec:
     """`x`'s sharding wherever its size is kept, and otherwise the kernel's for the channels."""
-    sizes = zip(sharding.axes_of(args.x), args.x.shape, shape, strict=True)
+    shape = spec.output_shape(inputs.x, inputs.kernel)
+    sizes = zip(sharding.axes_of(inputs.x), inputs.x.shape, shape, strict=True)
     axes = [names if before == after else None for names, before, after in sizes]
     written = (1 if spec.transposed else 0) if spec.channels_first else -1 - spec.transposed
     axes[spec.channel_axis] = None
-    names = sharding.axes_of(args.kernel)[written]
+    names = sharding.axes_of(inputs.kernel)[written]
     if not set(jax.tree.leaves(names)) & set(jax.tree.leaves(axes)):
         axes[spec.channel_axis] = names
     return PartitionSpec(*axes)

@@ -4,11 +4,14 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxops._src.conv.activations import Activation
 from jaxops._src.conv.geometry import Geometry
+
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,8 @@ class ConvSpec:
     scale: float = 1.0
     side_scale: float = 1.0
     activation: Activation = Activation()  # noqa: RUF009 (it is immutable)
+    shared_side: bool = False  # all examples have the same side input
+    configured: bool = False  # the caller's `config` describes one cuDNN call
 
     @property
     def channel_axis(self) -> int:
@@ -35,11 +40,61 @@ class ConvSpec:
         axes = range(len(self.geometry.dims) + 2)
         return tuple(axis for axis in axes if axis != self.channel_axis)
 
+    @property
+    def time_axis(self) -> int:
+        """Where `x` and `y` have their first spatial axis."""
+        return 2 if self.channels_first else 1
+
+    def group_sizes(self, kernel: jax.Array) -> tuple[int, int]:
+        """One group's channels in the image, and in the features."""
+        features, inputs = kernel.shape[:2] if self.channels_first else kernel.shape[:-3:-1]
+        return inputs, features // self.geometry.groups
+
+    def is_depthwise(self, kernel: jax.Array) -> bool:
+        """Whether each channel of the image is a group. From one channel to many is dense."""
+        inputs, outputs = self.group_sizes(kernel)
+        return inputs == 1 and (self.geometry.groups > 1 or outputs == 1)
+
+    def output_shape(self, x: jax.Array, kernel: jax.Array) -> Shape:
+        """The shape of `y`."""
+        channels = self.geometry.groups * self.group_sizes(kernel)[0 if self.transposed else 1]
+        batch, sizes = x.shape[0], self.geometry.each("size" if self.transposed else "out")
+        return (batch, channels, *sizes) if self.channels_first else (batch, *sizes, channels)
+
+    def without_activation(self, out_dtype: np.dtype) -> "ConvSpec":
+        """The call that gives the activation's input."""
+        return dataclasses.replace(self, activation=Activation(), out_dtype=out_dtype)
+
+    def over_channels(self, flags: jax.Array) -> jax.Array:
+        """`[B, T]`, made to broadcast against `x` or `y`."""
+        return jnp.expand_dims(flags, self.channel_axis)
+
+
+class Sequences(NamedTuple):
+    """Where the sequences lie in the rows of a 1-D `x` or `y`.
+
+    Attributes:
+        lengths: `[B]`, int32, from 0 to T. The rest of each row is zeros.
+        segments: `[B, T]`, int32. A tap joins only positions that have the same number.
+    """
+
+    lengths: jax.Array | None = None
+    segments: jax.Array | None = None
+
+    def masked(self, spec: ConvSpec, array: jax.Array) -> jax.Array:
+        """The array with zeros from each row's length on."""
+        if self.lengths is None:
+            return array
+        steps = jnp.arange(array.shape[spec.time_axis], dtype=jnp.int32)
+        return jnp.where(spec.over_channels(steps[None] < self.lengths[:, None]), array, 0)
+
 
 class ConvArgs(NamedTuple):
-    """The arrays of a call. `x` and `kernel` have one dtype."""
+    """The arrays of a call. `x` and `kernel` have one dtype; `side_input` has the rank of `y`."""
 
     x: jax.Array
     kernel: jax.Array
-    bias: jax.Array | None
-    side_input: jax.Array | None
+    bias: jax.Array | None = None
+    side_input: jax.Array | None = None
+    source: Sequences = Sequences()  # of x
+    result: Sequences = Sequences()  # of y

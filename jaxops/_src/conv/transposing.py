@@ -4,11 +4,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxops._src.conv.geometry import Dim, Geometry
 
@@ -19,7 +19,11 @@ _MOST_OVERLAPS = 16
 
 
 def by_phases(
-    forward: Forward, geometry: Geometry, features: jax.Array, kernel: jax.Array, dtype: Any = None
+    forward: Forward,
+    geometry: Geometry,
+    features: jax.Array,
+    kernel: jax.Array,
+    dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """Position `m * stride + p` of the padded image sees only the taps `j * stride + p`.
 

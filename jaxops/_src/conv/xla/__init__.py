@@ -1,1 +1,1 @@
-"""The convolution in tuned JAX: `kernels` picks the steps, and `formulations` suits a CPU."""
+"""The convolution in tuned JAX. `kernels` picks among the ways that the other modules write it."""

@@ -8,7 +8,6 @@ elementwise arithmetic.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -108,13 +107,13 @@ def _planes(geometry: Geometry, image: jax.Array) -> tuple[Geometry, list[jax.Ar
     return Geometry(tuple(plane)), [lax.collapse(at(tap), 0, 2) for tap in range(depth.window)]
 
 
-def _window(geometry: Geometry, image: jax.Array) -> Callable[[Any], jax.Array]:
+def _window(geometry: Geometry, image: jax.Array) -> Callable[[int | jax.Array], jax.Array]:
     """A function from a tap's number, static or traced, to what that tap reads."""
     padded = bare.padded(geometry, image)[0]
     extents = [(dim.out - 1) * dim.stride + 1 for dim in geometry.dims]
     sizes, strides = (image.shape[0], *extents, image.shape[-1]), (1, *geometry.each("stride"), 1)
 
-    def at(tap: Any) -> jax.Array:
+    def at(tap: int | jax.Array) -> jax.Array:
         static = isinstance(tap, int)
         index = (np if static else jnp).unravel_index(tap, geometry.each("window"))
         starts = [0, *(i * dim.dilation for i, dim in zip(index, geometry.dims, strict=True)), 0]

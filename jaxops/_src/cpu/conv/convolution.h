@@ -10,13 +10,23 @@ struct Dim {
   int64_t size, out, window, stride, dilation, low;
 };
 
+// Where the sequences lie in the rows of a 1-D array, as in conv/spec.py. Either may be absent.
+struct Sequences {
+  const int32_t *lengths = nullptr, *segments = nullptr;
+
+  int64_t length(int64_t row, int64_t size) const {
+    return lengths ? std::clamp<int64_t>(lengths[row], 0, size) : size;
+  }
+};
+
 // From an image of `inputs` channels to features of `outputs` channels. The kernel is
 // [taps, inputs / groups, outputs].
 struct Convolution {
   int64_t batch, groups, inputs, outputs;
   bool exact;  // no algorithm that rounds more than the plain sum
   Dim dims[3];
-  int64_t pitch = inputs;  // from one pixel of the image to the next
+  int64_t pitch = inputs;    // from one pixel of the image to the next
+  Sequences source, result;  // of what the call reads and writes: for the transpose, the reverse
 
   explicit Convolution(Call& call)
       : batch(call.integer("batch")),
@@ -33,6 +43,20 @@ struct Convolution {
       dim = {field("size", 0),   field("out", 0),      field("window", 1),
              field("stride", 1), field("dilation", 1), field("low", -kMost)};
     }
+  }
+
+  // Takes the call's last four arguments, if it has any left.
+  void read_sequences(Call& call, size_t arguments_before, bool transposed) {
+    if (call.arguments.size() == arguments_before) return;
+    require(dims[0].size * dims[0].out == 1 && dims[1].size * dims[1].out == 1,
+            "lengths and segments are for one dimension");
+    const auto read = [&](int64_t size) {
+      return Sequences{call.argument<int32_t>({batch}, kOptional),
+                       call.argument<int32_t>({batch, size}, kOptional)};
+    };
+    source = read(transposed ? dims[2].out : dims[2].size);
+    result = read(transposed ? dims[2].size : dims[2].out);
+    require(!source.segments == !result.segments, "only one side has segments");
   }
 
   int64_t taps() const { return product({dims[0].window, dims[1].window, dims[2].window}); }

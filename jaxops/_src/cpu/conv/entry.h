@@ -9,12 +9,29 @@
 namespace jaxops::JAXOPS_ISA {
 
 inline Activation activation_of(Call& call) {
-  return {Activation::Kind(call.integer("activation", 0, Activation::kTanh)),
+  return {Activation::Kind(call.integer("activation", 0, Activation::kHardswish)),
           call.real("activation_a"), call.real("activation_b")};
 }
 
+inline void convolve(const Pool& pool, const Convolution& conv, const Operands& operands) {
+  const bool transposed = operands.transposed;
+  if (winograd::suits(conv) && winograd::convolve(pool, conv, operands)) return;
+  if (!transposed && MergedTaps::suits(conv)) {
+    const MergedTaps merged(pool, conv, operands.source);
+    return direct_conv(pool, merged.conv,
+                       {false, merged.image(), operands.kernel, operands.epilogue},
+                       Sweep::forward(merged.conv));
+  }
+  Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
+    const auto sliding = [&](auto width) { depthwise_conv<width>(pool, conv, operands, sweep); };
+    const auto narrow = [&](auto width) { narrow_conv<width>(pool, conv, operands, sweep); };
+    if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups<kNarrow>(conv, narrow)) return;
+    direct_conv(pool, conv, operands, sweep);
+  });
+}
+
 inline void conv(Call& call) {
-  const Convolution conv(call);
+  Convolution conv(call);
   const bool transposed = call.flag("transposed");
   const float scale = call.real("scale"), side_scale = call.real("side_scale");
   const int64_t image = product({conv.image_pixels(), conv.inputs}),
@@ -26,29 +43,23 @@ inline void conv(Call& call) {
       call.argument({conv.taps(), conv.group_inputs(), conv.outputs}),
       {call.result({written}), call.argument({transposed ? conv.inputs : conv.outputs}, kOptional),
        call.argument({written}, kOptional), scale, side_scale, activation_of(call)}};
+  conv.read_sequences(call, 4, transposed);
   if (written == 0) return;
-  if (winograd::suits(conv) && winograd::convolve(call.pool, conv, operands)) return;
-  if (!transposed && MergedTaps::suits(conv)) {
-    const MergedTaps merged(call.pool, conv, operands.source);
-    return direct_conv(call.pool, merged.conv,
-                       {false, merged.image(), operands.kernel, operands.epilogue},
-                       Sweep::forward(merged.conv));
+  convolve(call.pool, conv, operands);
+  const int64_t steps = transposed ? conv.dims[2].size : conv.dims[2].out,
+                channels = transposed ? conv.inputs : conv.outputs;
+  for (int64_t row = 0; conv.result.lengths && row < conv.batch; ++row) {
+    const int64_t length = conv.result.length(row, steps);
+    clear(operands.epilogue.out + (row * steps + length) * channels, (steps - length) * channels);
   }
-  Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
-    const auto sliding = [&](auto width) {
-      depthwise_conv<width>(call.pool, conv, operands, sweep);
-    };
-    const auto narrow = [&](auto width) { narrow_conv<width>(call.pool, conv, operands, sweep); };
-    if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups<kNarrow>(conv, narrow)) return;
-    direct_conv(call.pool, conv, operands, sweep);
-  });
 }
 
 inline void conv_kernel_gradient(Call& call) {
-  const Convolution conv(call);
+  Convolution conv(call);
   const float* image = call.argument({conv.image_pixels(), conv.inputs});
   const float* features = call.argument({conv.feature_pixels(), conv.outputs});
   float* out = call.result({conv.taps(), conv.group_inputs(), conv.outputs});
+  conv.read_sequences(call, 2, false);
   if (conv.image_pixels() == 0) return clear(out, conv.taps() * conv.group_inputs() * conv.outputs);
   if (winograd::suits(conv) && winograd::kernel_gradient(call.pool, conv, image, features, out))
     return;

@@ -13,19 +13,20 @@ class MergedTaps {
   static bool suits(const Convolution& conv) {
     const Dim& last = conv.dims[2];
     return conv.groups == 1 && conv.inputs < 16 && last.dilation == 1 && last.window > 1 &&
-           last.window >= last.stride && last.out > 0;
+           last.window >= last.stride && last.out > 0 && !conv.source.segments;
   }
 
   MergedTaps(const Pool& pool, const Convolution& original, const float* image)
       : conv(merged(original)), padded_(product({conv.image_pixels(), conv.pitch})) {
     const Dim& last = original.dims[2];
     const int64_t C = conv.pitch, width = conv.dims[2].size, lines = conv.image_pixels() / width;
-    const int64_t begin = std::clamp<int64_t>(last.low, 0, width),
-                  end = std::clamp(last.low + last.size, begin, width);
+    const int64_t begin = std::clamp<int64_t>(last.low, 0, width);
     const int workers = pool.workers_for(16.0 * lines * width * C);
     parallel_for(pool, workers, workers, [&](int64_t task, int) {
       const Range part = Range::part(lines, workers, task);
       for (int64_t line = part.begin; line < part.end; ++line) {
+        const int64_t length = original.source.length(line, last.size);
+        const int64_t end = std::clamp(last.low + length, begin, width);
         float* to = padded_[0] + line * width * C;
         clear(to, begin * C), clear(to + end * C, (width - end) * C);
         if (begin == end) continue;
@@ -41,6 +42,7 @@ class MergedTaps {
   static Convolution merged(Convolution conv) {
     const Dim last = conv.dims[2];
     conv.inputs *= last.window;
+    conv.source = {};  // The copy has zeros beyond each row's length.
     conv.dims[2] = {(last.out - 1) * last.stride + last.window, last.out, 1, last.stride, 1, 0};
     return conv;
   }

@@ -11,7 +11,7 @@ namespace jaxops::JAXOPS_ISA {
 class Sweep {
  public:
   static Sweep forward(const Convolution& conv) {
-    Sweep sweep(conv.batch, conv.inputs, conv.pitch, conv.outputs);
+    Sweep sweep(conv, conv.inputs, conv.pitch, conv.outputs);
     for (int a = 0; a < 3; ++a) {
       const Dim& dim = conv.dims[a];
       sweep.axes_[a] = {dim.size, dim.out, dim.out, dim.stride, 0, 1, dim.window, {}};
@@ -24,7 +24,7 @@ class Sweep {
   template <class Body>
   static void for_each(const Convolution& conv, bool transposed, const Body& body) {
     if (!transposed) return body(forward(conv));
-    Sweep sweep(conv.batch, conv.outputs, conv.outputs, conv.inputs);
+    Sweep sweep(conv, conv.outputs, conv.outputs, conv.inputs);
     const auto phases = [&](int a, const auto& next) {
       const Dim& dim = conv.dims[a];
       for (int64_t phase = 0; phase < std::min(dim.stride, dim.size); ++phase) {
@@ -49,8 +49,8 @@ class Sweep {
   int64_t sliding_taps() const {
     const auto& taps = axes_[2].taps;
     const int64_t count = taps.size();
-    return count && axes_[2].stride == 1 && taps.back().reach - taps[0].reach == count - 1 ? count
-                                                                                           : 0;
+    if (!count || axes_[2].stride != 1 || source_.segments) return 0;
+    return taps.back().reach - taps[0].reach == count - 1 ? count : 0;
   }
   // For sliding taps: one tap per row of the window, over lines long enough for the whole window.
   Sweep by_rows() const {
@@ -63,7 +63,8 @@ class Sweep {
   int64_t kernel_tap(int64_t tap) const { return taps_[tap].index; }
 
   // For these pixels and taps, sets pointers[(tap - taps.begin) * stride + i] to the source pixel,
-  // or to zeros in the padding. If given, offsets[i] is set to where the result goes.
+  // or to zeros in the padding and in another sequence. If given, offsets[i] is set to where the
+  // result goes.
   void locate(const float* source, Range pixels, Range taps, const float** pointers, int64_t stride,
               int64_t* offsets) const {
     const Axis &d = axes_[0], &h = axes_[1], &w = axes_[2];
@@ -71,6 +72,7 @@ class Sweep {
       const int64_t line = (pixels.begin + i) / w.count, x = (pixels.begin + i) % w.count;
       const int64_t y = line % h.count, z = line / h.count % d.count, n = line / h.count / d.count;
       const int64_t run = std::min(w.count - x, pixels.size() - i), step = w.stride * pitch_;
+      const int64_t length = source_.length(n, w.source);
       for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
         const int64_t* reach = taps_[tap].reach;
         const int64_t sz = z * d.stride + reach[0], sy = y * h.stride + reach[1],
@@ -78,10 +80,14 @@ class Sweep {
         const float** to = pointers + (tap - taps.begin) * stride + i;
         int64_t begin = 0, end = sz >= 0 && sz < d.source && sy >= 0 && sy < h.source ? run : 0;
         while (begin < end && sx + begin * w.stride < 0) to[begin++] = zeros_.data();
-        while (end > begin && sx + (end - 1) * w.stride >= w.source) --end;
+        while (end > begin && sx + (end - 1) * w.stride >= length) --end;
         const int64_t first = (((n * d.source + sz) * h.source + sy) * w.source + sx) * pitch_;
         for (int64_t j = begin; j < end; ++j) to[j] = source + (first + j * step);
         for (int64_t j = end; j < run; ++j) to[j] = zeros_.data();
+        for (int64_t j = begin; source_.segments && j < end; ++j) {
+          const int32_t own = result_.segments[n * w.result + w.first + (x + j) * w.step];
+          if (source_.segments[n * w.source + sx + j * w.stride] != own) to[j] = zeros_.data();
+        }
       }
       const int64_t first =
           ((n * d.result + d.first + z * d.step) * h.result + h.first + y * h.step) * w.result +
@@ -105,8 +111,13 @@ class Sweep {
     int64_t index, reach[3];
   };
 
-  Sweep(int64_t batch, int64_t source_channels, int64_t pitch, int64_t result_channels)
-      : batch_(batch), pitch_(pitch), result_channels_(result_channels), zeros_(source_channels) {}
+  Sweep(const Convolution& conv, int64_t source_channels, int64_t pitch, int64_t result_channels)
+      : batch_(conv.batch),
+        pitch_(pitch),
+        result_channels_(result_channels),
+        zeros_(source_channels),
+        source_(conv.source),
+        result_(conv.result) {}
 
   Sweep& with_taps() {
     taps_.clear();
@@ -123,6 +134,7 @@ class Sweep {
 
   int64_t batch_, pitch_, result_channels_;
   std::vector<float> zeros_;
+  Sequences source_, result_;
   Axis axes_[3];
   std::vector<Tap> taps_;
 };

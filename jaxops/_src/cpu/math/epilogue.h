@@ -6,10 +6,22 @@
 namespace jaxops::JAXOPS_ISA {
 
 struct Activation {
-  enum Kind { kNone, kClamp, kLeaky, kElu, kSigmoid, kTanh } kind = kNone;
+  enum Kind { kNone, kClamp, kLeaky, kElu, kSigmoid, kTanh, kSilu, kGeluTanh, kHardswish };
+  Kind kind = kNone;
   float first = 0, second = 0;  // the bounds of a clamp, or the slope of a leak
 
-  // The gradient of the input, from the output.
+  // Those from kElu on.
+  JAXOPS_INLINE Vec curved(Vec z) const {
+    if (kind == kElu) return z > 0 ? z : Exponential(negative_abs(z)).minus_one();
+    if (kind == kSigmoid) return sigmoid(z);
+    if (kind == kTanh) return tanh(z);
+    z = at_least(z, splat(-1000));  // The gate is 0 by there, and minus infinity times 0 is NaN.
+    if (kind == kSilu) return z * sigmoid(z);
+    if (kind == kGeluTanh) return z * sigmoid(z * (1.5957691216f + 0.0713548163f * z * z));
+    return z * (at_most(at_least(z + 3, Vec{}), splat(6)) * (1.f / 6));
+  }
+
+  // The gradient of the input, from the output, for those up to kTanh.
   JAXOPS_INLINE Vec backward(Vec y, Vec dy) const {
     switch (kind) {
       case kClamp:
@@ -54,8 +66,8 @@ struct Epilogue {
         }
       }
     };
-#define JAXOPS_STEP(statement)                                                     \
-  each([&](Vec & z, [[maybe_unused]] int64_t at, [[maybe_unused]] int64_t channel, \
+#define JAXOPS_STEP(statement)                                                    \
+  each([&](Vec& z, [[maybe_unused]] int64_t at, [[maybe_unused]] int64_t channel, \
            [[maybe_unused]] int64_t count) __attribute__((always_inline)) { statement; })
     const Epilogue e = *this;  // a copy that the stores cannot alias
     const Vec first = splat(e.activation.first), second = splat(e.activation.second);
@@ -80,11 +92,7 @@ struct Epilogue {
     for (int i = 0; i < rows && (i == 0 || offsets[i] != offsets[i - 1]); ++i) {
       for (int64_t c = 0; c < width; c += kLanes) {
         float* at = out + offsets[i] + column + c;
-        Vec z = load(at, width - c);
-        if (activation.kind == Activation::kElu)
-          z = z > 0 ? z : Exponential(negative_abs(z)).minus_one();
-        else z = activation.kind == Activation::kSigmoid ? sigmoid(z) : tanh(z);
-        store(at, z, width - c);
+        store(at, activation.curved(load(at, width - c)), width - c);
       }
     }
   }

@@ -1,0 +1,1 @@
+"""The depthwise convolution on cuda/kernels/conv/: `plan` shapes a launch, `passes` makes it."""

@@ -1,0 +1,133 @@
+"""How a depthwise call is cut into threads' tiles, and the kernel that results. Channels last."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxops._src.backend.target import Gpu
+from jaxops._src.conv.activations import Activation
+from jaxops._src.conv.geometry import Dim
+from jaxops._src.conv.spec import ConvArgs, ConvSpec
+from jaxops._src.cuda import translate
+from jaxops._src.cuda.kernel import TYPES, Kernel
+
+MOST_TAPS = 128  # A thread holds a weight or a gradient for each, and has 255 registers.
+MOST_TAPS_AT_ONCE = 25  # Up to here it can hold both.
+
+_THREADS = 128
+_WIDEST_ACCESS = 16  # bytes
+
+
+class Tiling(NamedTuple):
+    """What one thread holds, and how many threads each processor is given."""
+
+    lanes: int
+    height: int
+    width: int
+    threads: int
+
+
+# For each kind of window, the fastest of 12 to 15 on an H200, without and with the gradients of
+# the taps. They were timed at 4 and 31 taps, 3 x 3 and 7 x 7. A thread with gradients writes them
+# once, so there it pays to have few threads that each take many tiles.
+_SHORT_LINE = Tiling(4, 1, 16, 2**20), Tiling(4, 1, 8, 512)
+_LONG_LINE = Tiling(2, 1, 16, 4096), Tiling(2, 1, 32, 1024)
+_SMALL_PLANE = Tiling(4, 2, 4, 1024), Tiling(8, 2, 2, 512)
+_LARGE_PLANE = Tiling(2, 4, 4, 4096), Tiling(2, 4, 7, 512)
+
+
+def depthwise(
+    spec: ConvSpec,
+    args: ConvArgs,
+    gpu: Gpu,
+    cotangent: np.dtype | None = None,
+    gradients: bool = False,
+) -> Kernel:
+    """The forward kernel, or with the dtype of a `cotangent` the backward one."""
+    geometry, batch, channels = spec.geometry, args.x.shape[0], args.x.shape[-1]
+    given = (Dim(1, 1), *geometry.dims)[-2:]
+    dims = (Dim(1, 1), *(geometry.adjoint if spec.transposed else geometry).dims)[-2:]
+    gaps = tuple(dim.stride if spec.transposed else 1 for dim in given)
+    tiling = _tiling(spec, args, dims, gradients)
+    axes = list(map(_axis, dims, gaps, (tiling.height, tiling.width)))
+    tiles = batch * math.prod(axis["tile_count"] for axis in axes)
+    runs = channels // tiling.lanes
+    shares = max(1, min(tiles, gpu.processors * tiling.threads // runs))
+
+    def type_of(array: jax.Array | None) -> int:
+        return TYPES[(args.x if array is None else array).dtype.name]
+
+    side = (1, 1, 1) if args.side_input is None else args.side_input.shape[:-1]
+    constants: dict[str, float | tuple[int, ...]] = {
+        "kBackward": cotangent is not None,
+        "kGradients": gradients,
+        "kActivated": not spec.activation.is_identity,
+        "kFlipped": spec.transposed,
+        "kBatch": batch,
+        "kChannels": channels,
+        "kLanes": tiling.lanes,
+        "kShares": shares,
+        "kScale": float(spec.scale),
+        "kSideScale": float(spec.side_scale),
+        "kSourceType": type_of(args.x),
+        "kKernelType": type_of(args.kernel),
+        "kBiasType": type_of(args.bias),
+        "kSideType": type_of(args.side_input),
+        "kCotangentType": TYPES[(spec.out_dtype if cotangent is None else cotangent).name],
+        "kResultType": TYPES[spec.out_dtype.name],
+        "kHasBias": args.bias is not None,
+        "kHasSide": args.side_input is not None,
+        "kHasSourceLengths": args.source.lengths is not None,
+        "kHasResultLengths": args.result.lengths is not None,
+        "kHasSegments": args.source.segments is not None,
+        "side_size": (side[0], *(1, *side[1:])[-2:]),
+        **{name: tuple(axis[name] for axis in axes) for name in axes[0]},
+    }
+    name = "depthwise" if cotangent is None else "depthwise_backward"
+    grid = (-(-shares * runs // _THREADS),)
+    functions = _functions(spec.activation)
+    return Kernel(name, "conv/depthwise.cu", constants, grid, _THREADS, functions=functions)
+
+
+def _tiling(spec: ConvSpec, args: ConvArgs, dims: tuple[Dim, ...], gradients: bool) -> Tiling:
+    """The measured tiling of the nearest kind, shrunk where this call needs more registers."""
+    taps = spec.geometry.taps
+    if dims[0].window == 1:
+        lanes, height, width, threads = (_SHORT_LINE if taps <= 8 else _LONG_LINE)[gradients]
+    else:
+        lanes, height, width, threads = (_SMALL_PLANE if taps <= 9 else _LARGE_PLANE)[gradients]
+    return Tiling(_lanes(lanes, args, taps), height, width, threads)
+
+
+def _lanes(lanes: int, args: ConvArgs, taps: int) -> int:
+    lanes = min(lanes, _WIDEST_ACCESS // args.x.dtype.itemsize) if taps <= 56 else 1
+    return math.gcd(lanes, args.x.shape[-1])
+
+
+def _axis(dim: Dim, gaps: int, most: int) -> dict[str, int]:
+    """The constants of `Axis` in axis.h, for even tiles of about `most` results."""
+    spacing = dim.dilation // math.gcd(dim.stride, dim.dilation)
+    in_step = -(-dim.out // spacing)  # results that lie `spacing` apart from the first
+    size = -(-in_step // -(-in_step // most))
+    size += -size % gaps
+    return {
+        "source_size": (dim.size - 1) // gaps + 1,
+        "result_size": dim.out,
+        "window": dim.window,
+        "stride": dim.stride,
+        "dilation": dim.dilation,
+        "low": dim.low,
+        "gaps": gaps,
+        "spacing": spacing,
+        "tile_size": size,
+        "tile_count": -(-in_step // size) * min(spacing, dim.out),
+    }
+
+
+@functools.cache
+def _functions(activation: Activation) -> str:
+    forward = translate.scalar_function("activate", activation)
+    return forward + translate.scalar_function("pull_back", activation.gradient_from_input, 2)

@@ -1,0 +1,98 @@
+"""The causal convolution a chunk at a time: the state takes the place of the padding."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxops._src import checks
+from jaxops._src.backend import choice, sharding
+from jaxops._src.conv import bare, padding_modes, run
+from jaxops._src.conv.arguments.call import Call, Given, Inputs, check_call
+from jaxops._src.conv.arguments.options import Options
+from jaxops._src.conv.op import CONV
+from jaxops._src.conv.spec import Sequences
+
+Step = tuple[jax.Array, jax.Array]  # y, and the new state
+
+
+def checked(given: Given, state: ArrayLike | None, options: Options) -> Step:
+    """Checks a call, then runs it."""
+    choice.check_name(CONV, options.implementation)
+    padding_modes.check(options.padding_mode)
+    if options.padding_mode == "circular":
+        raise ValueError("padding_mode='circular' needs the end of the stream; use jaxops.conv")
+    if state is not None and given.resets is None:  # Only the first chunk is padded.
+        options = options._replace(padding_mode="zeros")
+    call, inputs = check_call(given, options)
+    if inputs.x.ndim != 3:
+        raise ValueError(f"x must have one spatial dimension, for time; got shape {inputs.x.shape}")
+    (dim,) = call.spec.geometry.dims
+    if dim.size % dim.stride != 0:
+        raise ValueError(
+            f"x must have a multiple of stride ({dim.stride}) steps, so that the next chunk starts "
+            f"on an output; got {dim.size}"
+        )
+    if state is None and call.padding_mode != "zeros" and dim.size == 0:
+        raise ValueError(f"padding_mode={call.padding_mode!r} needs a first x that is not empty")
+    step: Step = _run(call, inputs, None if state is None else _check_state(state, call, inputs.x))
+    return step
+
+
+def _check_state(value: ArrayLike, call: Call, x: jax.Array) -> jax.Array:
+    state, axis = checks.as_array("state", value), call.spec.time_axis
+    shape = (*x.shape[:axis], call.spec.geometry.dims[0].low, *x.shape[axis + 1 :])
+    if state.shape != shape:
+        raise ValueError(
+            f"state must be None or have shape {shape} (the last (window - 1) * dilation inputs, "
+            f"laid out like x), got {state.shape}"
+        )
+    if state.dtype != x.dtype and not all(
+        jnp.issubdtype(a.dtype, jnp.floating) for a in (state, x)
+    ):
+        raise TypeError(f"state must have the dtype of x, {x.dtype}; got {state.dtype}")
+    return state
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(call: Call, inputs: Inputs, state: jax.Array | None) -> Step:
+    axes = list(sharding.axes_of(inputs.x))
+    axes[call.spec.time_axis] = None
+    specs = run.output_spec(call.spec, inputs), PartitionSpec(*axes)
+    step: Step = sharding.on_automatic_axes(functools.partial(_step, call), (inputs, state), specs)
+    return step
+
+
+def _step(call: Call, inputs: Inputs, state: jax.Array | None) -> Step:
+    spec, x, lengths, resets = call.spec, inputs.x, inputs.lengths, inputs.resets
+    (dim,), axis = spec.geometry.dims, spec.time_axis
+    lengths = None if lengths is None else jnp.minimum(lengths, dim.size)
+    if state is not None:
+        joined = jnp.concatenate([state.astype(x.dtype), x], axis)
+    elif call.padding_mode == "zeros":
+        joined = bare.pad(x, spec.geometry.padding, spec.channels_first)
+    else:
+        x = Sequences(lengths).masked(spec, x)
+        joined = padding_modes.pad(spec, call.padding_mode, x, lengths)
+    ends = None if lengths is None else lengths + dim.low
+    resets = None if resets is None else jnp.pad(resets, ((0, 0), (dim.low, 0)))
+    unpadded = dataclasses.replace(spec, geometry=spec.geometry.after_padding)
+    y = run.convolve(
+        dataclasses.replace(call, spec=unpadded, padding_mode="zeros"),
+        inputs._replace(x=joined, lengths=ends, resets=resets),
+    )
+
+    starts = jnp.full((x.shape[0], 1), dim.size, jnp.int32) if lengths is None else lengths[:, None]
+    places = starts + jnp.arange(dim.low, dtype=jnp.int32)[None]
+    if lengths is None:
+        state = lax.slice_in_dim(joined, dim.size, None, axis=axis)
+    else:
+        state = jnp.take_along_axis(joined, spec.over_channels(places), axis, mode="clip")
+    if resets is not None and dim.low:  # The next chunk must not see past this one's last reset.
+        segments = jnp.take_along_axis(jnp.cumsum(resets, 1, jnp.int32), places, 1, mode="clip")
+        state = jnp.where(spec.over_channels(segments == segments[:, -1:]), state, 0)
+    return y, state

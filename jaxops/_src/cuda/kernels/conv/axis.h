@@ -1,0 +1,58 @@
+// Along one spatial axis: which results a tile holds, and which source positions they read.
+//
+// A tile's results lie `kSpacing` apart, chosen so that their windows overlap at any dilation. The
+// positions under those windows are its slots: tap j of result r reads slot r * kStep + j.
+//
+// A transposed convolution is a forward one over a source whose values lie `kGaps` apart, with
+// zeros between. Without dilation a tile starts on such a value, so the zeros cost nothing: it is
+// known when compiling which slots they are.
+#pragma once
+
+template <int kAxis>
+struct Axis {
+  static constexpr int kSource = source_size(kAxis), kResult = result_size(kAxis);
+  static constexpr int kTaps = window(kAxis), kStride = stride(kAxis), kDilation = dilation(kAxis);
+  static constexpr int kLow = low(kAxis), kGaps = gaps(kAxis);
+  static constexpr int kTile = tile_size(kAxis), kTiles = tile_count(kAxis);
+  static constexpr int kSpacing = spacing(kAxis), kStep = kSpacing * kStride / kDilation;
+  static constexpr int kSlots = (kTile - 1) * kStep + kTaps;
+  static constexpr bool kRegular = kGaps == 1 || kDilation == 1;
+
+  int first;          // the tile's first result
+  int source_length;  // The source counts as zero from here on,
+  int result_length;  // and the result is zero from here on.
+
+  // `kSpacing` tiles interleave, and together cover a stretch of the axis.
+  DEVICE explicit Axis(int tile)
+      : first(tile / kSpacing * kSpacing * kTile + tile % kSpacing),
+        source_length(kSource),
+        result_length(kResult) {}
+
+  DEVICE bool exists(int r) const {
+    return kResult % (kSpacing * kTile) == 0 || first + r * kSpacing < kResult;
+  }
+  DEVICE bool is_live(int r) const {
+    return kHasResultLengths ? first + r * kSpacing < result_length : exists(r);
+  }
+
+  // The result that reads this slot through this tap, or -1.
+  static DEVICE int reader(int slot, int tap) {
+    const int r = (slot - tap) / kStep;
+    const bool between = kGaps > 1 && kRegular && (slot - kLow) % kGaps != 0;
+    return slot >= tap && (slot - tap) % kStep == 0 && r < kTile && !between ? r : -1;
+  }
+
+  DEVICE bool holds_value(int slot) const {
+    const int at = place(slot);
+    return u32(at) < u32(source_length * kGaps) && (kRegular || at % kGaps == 0);
+  }
+
+  // A slot's source position is the sum of these. The second is nearly always a constant.
+  DEVICE int origin() const { return kRegular ? first * kStride / kGaps : 0; }
+  DEVICE int offset(int slot) const {
+    return (kRegular ? slot * kDilation - kLow : place(slot)) / kGaps;
+  }
+
+ private:
+  DEVICE int place(int slot) const { return first * kStride + slot * kDilation - kLow; }
+};
