@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxops import interop
-from jaxops._src.conv.api import conv, conv_transpose
+from jaxops._src.conv.api import conv, conv_lengths, conv_stream, conv_transpose
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode
 from jaxops._src.conv.cudnn.autotune import pin_conv_algorithms
 from jaxops._src.conv.cudnn.call import ConvCall
@@ -43,6 +43,8 @@ __all__ = [
     "clip_by_tensor_norm",
     "conv",
     "conv_calls",
+    "conv_lengths",
+    "conv_stream",
     "conv_transpose",
     "ctc_greedy_decode",
     "ctc_loss",
