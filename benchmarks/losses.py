@@ -1,30 +1,41 @@
-"""The mean cross-entropy with its gradients: jaxops, optax and PyTorch."""
+"""The mean cross-entropy with its gradients: jaxops, optax and PyTorch. All the losses' shapes."""
 
 import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
 from benchmarks import contenders
 from benchmarks.contenders import Job, random
+from benchmarks.ctc import Ctc
+from benchmarks.last_layer import Divergence, LinearLoss, LogProbs
 
 
 class Loss(NamedTuple):
     shape: tuple[int, ...]  # the classes are axis 1
+    dtype: str = "float32"
 
     def jobs(self) -> list[Job]:
-        return jobs(self)
+        rows, classes, *pixels = self.shape
+        logits = random(0, *self.shape, scale=2).astype(self.dtype)
+        labels = np.random.default_rng(0).integers(0, classes, (rows, *pixels), np.int32)
 
+        def train(loss: Any, **options: Any) -> Any:
+            both = jax.value_and_grad(functools.partial(loss, axis=1, **options))
+            return functools.partial(contenders.from_jax, both, logits, labels)
 
-class LinearLoss(NamedTuple):
-    tokens: int
-    width: int
-    classes: int
-
-    def jobs(self) -> list[Job]:
-        return linear_jobs(self)
+        builders = {
+            "jaxops": train(jaxops.softmax_cross_entropy),
+            "xla": train(jaxops.softmax_cross_entropy, implementation="xla"),
+            "optax": train(_optax_loss),
+            "PyTorch": functools.partial(_torch, logits, labels),
+        }
+        tolerance = 1e-4 if self.dtype == "float32" else 3e-2
+        rivals = ("optax", "PyTorch")
+        return [Job("train", builders, rivals, bytes_moved=2 * logits.nbytes, tolerance=tolerance)]
 
 
 # Standard shapes come first, then awkward ones. A GPU is timed on `GPU_FAMILIES`.
@@ -37,65 +48,59 @@ FAMILIES = {
         "7 x 50257": Loss((7, 50257)),
         "4099 x 10": Loss((4099, 10)),
         "pixels 1 x 150 x 97 x 131": Loss((1, 150, 97, 131)),
+        "2048 x 32000 bfloat16": Loss((2048, 32000), "bfloat16"),
     },
     "linear-loss": {
         "N2048 D256 V32000": LinearLoss(2048, 256, 32000),
         "N4096 D256 V32000": LinearLoss(4096, 256, 32000),
         "N1001 D384 V10007": LinearLoss(1001, 384, 10007),
+        "N2048 D256 V32000 tied": LinearLoss(2048, 256, 32000, tied=True),
+        "N2048 D256 V32000 75% ignored": LinearLoss(2048, 256, 32000, ignored=0.75),
+    },
+    "post-training": {
+        "log-probs N2048 D256 V32000": LogProbs(2048, 256, 32000),
+        "divergence N2048 D256 V32000": Divergence(2048, 256, 32000),
+    },
+    "ctc": {
+        "B32 T500 V1024 L100": Ctc(32, 500, 1024, 100),
+        "B32 T1000 V32 L200": Ctc(32, 1000, 32, 200),
+        "B5 T63 V37 L11": Ctc(5, 63, 37, 11),
     },
 }
-GPU_FAMILIES = FAMILIES
+GPU_FAMILIES = {
+    "loss": {
+        "8192 x 32000": Loss((8192, 32000)),
+        "8192 x 32000 bfloat16": Loss((8192, 32000), "bfloat16"),
+        "2048 x 128256 bfloat16": Loss((2048, 128256), "bfloat16"),
+        "262144 x 1000 bfloat16": Loss((262144, 1000), "bfloat16"),
+        "pixels 16 x 21 x 512 x 512": Loss((16, 21, 512, 512)),
+        "4096 x 50257 bfloat16": Loss((4096, 50257), "bfloat16"),
+    },
+    "linear-loss": {
+        "N16384 D768 V50257": LinearLoss(16384, 768, 50257, "bfloat16", tied=True),
+        "N8192 D4096 V128256": LinearLoss(8192, 4096, 128256, "bfloat16", tied=True),
+        "N8192 D2304 V256000": LinearLoss(8192, 2304, 256000, "bfloat16", tied=True),
+        "N16384 D768 V50257 75% ignored": LinearLoss(16384, 768, 50257, "bfloat16", True, 0.75),
+    },
+    "post-training": {
+        "log-probs N16384 D768 V50257": LogProbs(16384, 768, 50257, "bfloat16"),
+        "divergence N16384 D768 V50257": Divergence(16384, 768, 50257, "bfloat16"),
+    },
+    "ctc": {name: FAMILIES["ctc"][name] for name in ("B32 T500 V1024 L100", "B32 T1000 V32 L200")},
+}
 
 
-def _optax_loss(logits: Any, labels: Any) -> Any:
-    optax = contenders.optional("optax")
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels, axis=1).mean()
-
-
-def _from_jax(loss: Any, *args: Any) -> Any:
-    train = jax.value_and_grad(loss, tuple(range(len(args) - 1)))
-    return functools.partial(contenders.from_jax, train, *args)
+def _optax_loss(logits: Any, labels: Any, axis: int) -> Any:
+    loss = contenders.optional("optax").softmax_cross_entropy_with_integer_labels
+    return loss(logits.astype(jnp.float32), labels, axis=axis).mean()
 
 
 @contenders.needs_torch
-def _torch(torch: Any, tensor: Any, name: str, arrays: Any, labels: Any) -> Any:
-    loss = getattr(torch.nn.functional, name, None)
-    if loss is None:
-        return None
-    args, targets = [tensor(each).requires_grad_() for each in arrays], tensor(labels).long()
-    # Without options, PyTorch's linear loss holds all the logits.
-    options = {"options": torch.nn.LinearCrossEntropyOptions()} if len(args) == 2 else {}
+def _torch(torch: Any, tensor: Any, logits: Any, labels: Any) -> Any:
+    logits, labels = tensor(logits).requires_grad_(), tensor(labels).long()
 
     def train() -> Any:
-        value = loss(*args, targets, **options)
-        return value, *torch.autograd.grad(value, args)
+        value = torch.nn.functional.cross_entropy(logits, labels)
+        return value, *torch.autograd.grad(value, logits)
 
-    return contenders.from_torch(torch, train, lambda out: [*out[:2], *(k.T for k in out[2:])])
-
-
-def jobs(shape: Loss) -> list[Job]:
-    logits, (rows, classes, *pixels) = random(0, *shape.shape, scale=2), shape.shape
-    labels = np.random.default_rng(0).integers(0, classes, (rows, *pixels), np.int32)
-    ours = functools.partial(jaxops.softmax_cross_entropy, axis=1)
-    builders = {
-        "jaxops": _from_jax(ours, logits, labels),
-        "xla": _from_jax(functools.partial(ours, implementation="xla"), logits, labels),
-        "optax": _from_jax(_optax_loss, logits, labels),
-        "PyTorch": functools.partial(_torch, "cross_entropy", [logits], labels),
-    }
-    return [Job("train", builders, ("optax", "PyTorch"), bytes_moved=2 * logits.nbytes)]
-
-
-def linear_jobs(shape: LinearLoss) -> list[Job]:
-    tokens, width, classes = shape
-    x, kernel = random(0, tokens, width), random(1, width, classes, scale=width**-0.5)
-    labels = np.random.default_rng(0).integers(0, classes, tokens, np.int32)
-    ours, args = jaxops.linear_softmax_cross_entropy, (x, kernel, labels)
-    table = np.ascontiguousarray(kernel.T)
-    builders = {
-        "jaxops": _from_jax(ours, *args),
-        "xla": _from_jax(functools.partial(ours, implementation="xla"), *args),
-        "optax": _from_jax(lambda x, kernel, labels: _optax_loss(x @ kernel, labels), *args),
-        "PyTorch": functools.partial(_torch, "linear_cross_entropy", [x, table], labels),
-    }
-    return [Job("train", builders, ("optax",), flops=6 * tokens * width * classes)]
+    return contenders.from_torch(torch, train)

@@ -46,7 +46,7 @@ def kernel(work: Work, outer: int, columns: int, inner: int, weight_sets: int = 
         words += lanes * (probabilities.itemsize if packed else 4) // 4
     # A thread of a full block has 64 registers. Held logits may take half, or with options less.
     plain = loss is not None and not (loss.label_smoothing or work.probabilities or work.soft_cap)
-    room = (32 if plain and columns % lanes == 0 else 24 if plain else 16) // words
+    room = (32 if plain and columns % lanes == 0 and words == 4 else 24 if plain else 16) // words
     runs = -(-columns // lanes)
     team, held = _by_rows(runs, room) if packed else _by_columns(runs, room)
     threads = max(team if packed else _WARP * team, _LEAST_BLOCK)
@@ -89,7 +89,7 @@ def _by_rows(runs: int, room: int) -> tuple[int, int]:
         return min(max(_power_of_two(runs / 4), 4), _WARP), 0
     team = min(max(_power_of_two(runs / room), _LEAST_BLOCK), _MOST_BLOCK)
     each = -(-runs // team)
-    return team, min(each, room) if each < 2 * room else 0
+    return team, each if each <= room else 0
 
 
 def _by_columns(runs: int, room: int) -> tuple[int, int]:

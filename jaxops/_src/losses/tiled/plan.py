@@ -13,6 +13,7 @@ from jaxops._src.losses.windows import Axis
 # These many tokens hide a tile's trip through the kernel's gradient behind its arithmetic.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 256, 1024
 _SMALL_TILE = 2**22  # logits: below this, larger tiles are worth their memory
+_LARGE_TILE = 450_000_000  # logits: most of a GiB in bfloat16
 # In a product of fewer multiply-adds, sorting the tokens costs about what skipping them saves.
 _CPU_WORK, _ACCELERATOR_WORK = 2**24, 2**34
 
@@ -41,7 +42,7 @@ class Plan:
         skips = tiling.sparse and known and count > 0
         # On a CPU, XLA writes out whatever it sums, so an op that holds more takes fewer tokens.
         usual = _CPU_TOKENS * 4 // max(call.per_logit, 4) if on_cpu else _ACCELERATOR_TOKENS
-        most = max(count if known else call.tokens, 1)
+        most = total = max(count if known else call.tokens, 1)
         if skips and large:  # or even one tile would hold most of the tokens
             most = min(most, max(usual * shards[0], -(-most // 4)))
         if memory.splits_classes(tiling):
@@ -49,7 +50,7 @@ class Plan:
         else:
             if aligned or target.platform not in ("cpu", "any"):
                 padding = _padding(tiling, shards[1])
-            tokens = min(most, _usual_tokens(tiling, target, most, usual, narrow))
+            tokens = min(most, _usual_tokens(tiling, target, total, usual, narrow))
             call = _padded(call, padding)
             classes = call.classes
             tokens = _largest(lambda size: _fits(tiling, call, size, classes), tokens)
@@ -72,8 +73,11 @@ def _usual_tokens(tiling: Tiling, target: Target, count: int, usual: int, narrow
     if tiling.memory_limit is not None:
         usual *= 4  # a generous limit buys speed, up to where larger tiles stop helping
     elif narrow:
-        # On an H200, four tiles took 6 to 10% longer than one, and eight 15 to 20% longer.
-        usual = min(max(usual, -(-count // (4 * 128)) * 128), 4 * usual)
+        # On an H200, tiles of 1024 tokens took 15 to 20% longer than one tile of 8192, and
+        # tiles of 2048 only 6%. Half the tokens still need a sixth of dense logits' memory.
+        half = -(-count // (2 * 128)) * 128
+        roomy = 2 ** ((_LARGE_TILE // tiling.footprint.classes).bit_length() - 1)
+        usual = max(usual, min(half, max(2 * usual, roomy)))
     return max(usual, _SMALL_TILE // tiling.footprint.classes) * devices
 
 

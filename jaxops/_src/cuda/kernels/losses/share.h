@@ -19,6 +19,14 @@ template <int kCount>
 struct Piece {
   Run<kPacked ? kType : kFloat32, kCount> logits;
   Run<kPacked ? kLabelType : kFloat32, kCount> probabilities;
+
+  // Keeps the compiler from moving the loads down to their uses, where each would wait for the
+  // last, and from holding what it unpacked earlier in place of these words.
+  DEVICE void pin() {
+    unrolled<sizeof(logits) / 4>([&](int w) { forget(logits.word[w]); });
+    if constexpr (kSoft)
+      unrolled<sizeof(probabilities) / 4>([&](int w) { forget(probabilities.word[w]); });
+  }
 };
 
 class Share {
@@ -44,6 +52,7 @@ class Share {
   template <typename Visit>
   DEVICE void first_visit(Visit visit) {
     unrolled<kHeld>([&](int i) { held_[i] = read_run(i); });
+    unrolled<kHeld>([&](int i) { held_[i].pin(); });
     unrolled<kHeld>([&](int i) { visit_run(visit, i, held_[i]); });
 #pragma unroll 1
     for (int first = kHeld; first < kEach; first += kGroup) visit_group(visit, first);
@@ -57,11 +66,7 @@ class Share {
 #pragma unroll 1
     for (int group = kGroups - 1; group >= 0; --group) visit_group(visit, kHeld + group * kGroup);
     unrolled<kHeld>([&](int i) {
-      unrolled<sizeof(held_[0].logits) / 4>([&](int w) { forget(held_[i].logits.word[w]); });
-      if constexpr (kSoft) {
-        auto& words = held_[i].probabilities.word;
-        unrolled<sizeof(words) / 4>([&](int w) { forget(words[w]); });
-      }
+      held_[i].pin();
       visit_run(visit, i, held_[i]);
     });
   }
@@ -131,6 +136,7 @@ class Share {
     constexpr int kCount = kGroup < kEach ? kGroup : kEach;
     Piece<kLanes> pieces[kCount];
     unrolled<kCount>([&](int j) { pieces[j] = read_run(first + j); });
+    unrolled<kCount>([&](int j) { pieces[j].pin(); });
     unrolled<kCount>([&](int j) { visit_run(visit, first + j, pieces[j]); });
   }
 
