@@ -23,7 +23,7 @@ def cross_entropy(
     predictions, classes = z.argmax(-1), z.shape[-1]
     if soft_cap:
         z = soft_cap * np.tanh(z / soft_cap)
-    lse = np.logaddexp.reduce(z, -1)
+    lse, surprisal = np.logaddexp.reduce(z, -1), -log_softmax(z)
     class_weights = np.ones(classes) if class_weights is None else np.float64(class_weights)
     weights = share = np.ones(lse.shape) * weights
     if labels.ndim == z.ndim:
@@ -34,7 +34,7 @@ def cross_entropy(
         weights = weights * ~ignored
         share = weights * (target @ class_weights)
     target = (1 - label_smoothing) * target + label_smoothing / classes
-    loss = weights * ((target * (lse[..., None] - z)) @ class_weights) + share * z_loss * lse**2
+    loss = weights * ((target * surprisal) @ class_weights) + share * z_loss * lse**2
     if reduction != "none":
         divisor = 1 if reduction == "sum" else denominator or share.sum()
         loss = loss.sum() / divisor if divisor else np.float64(0)

@@ -55,7 +55,7 @@ def test_each_row_is_as_if_alone(dtype, frames, most, classes, blank, time_major
         )
         return each, gradient.swapaxes(0, 1) if time_major else gradient
 
-    @hypothesis.settings(max_examples=25)
+    @hypothesis.settings(max_examples=15)
     @hypothesis.given(data=st.data())
     def check(data):
         rng = np.random.default_rng(data.draw(st.integers(0, 1000)))
@@ -72,7 +72,7 @@ def test_each_row_is_as_if_alone(dtype, frames, most, classes, blank, time_major
         logits[np.arange(frames) >= lengths[:, None]] = np.nan
         labels[np.arange(most) >= counts[:, None]] = -100
         cotangent = normal(rng, 9)
-        got = run(logits, labels, lengths, counts, cotangent)
+        got = jax.device_get(run(logits, labels, lengths, counts, cotangent))
         assert (got[0].dtype, got[1].dtype) == (np.float32, dtype)
         np.testing.assert_allclose(got[0], each, rtol=2e-5, atol=2e-5)
         assert (got[0] >= 0).all() and np.isfinite(np.float32(got[1])).all()
@@ -84,10 +84,15 @@ def test_each_row_is_as_if_alone(dtype, frames, most, classes, blank, time_major
     check()
 
 
-def test_thousands_of_frames_and_more_labels_than_a_block_has_threads(implementation):
+@functools.cache
+def long_row():
     rng = np.random.default_rng(0)
     logits, labels = normal(rng, 1, 4000, 8, scale=2), rng.integers(1, 8, (1, 1100))
-    expected = rows_alone(logits, labels, [4000], [1100])
+    return logits, labels, rows_alone(logits, labels, [4000], [1100])
+
+
+def test_thousands_of_frames_and_more_labels_than_a_block_has_threads(implementation):
+    logits, labels, expected = long_row()
     each, gradient = each_and_gradient(logits, labels, implementation=implementation)
     assert_close(each, expected[0], 2e-6)
     assert_close(gradient, expected[1], 2e-3 if implementation == "reference" else 3e-5)

@@ -11,10 +11,16 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._src.backend.target import Target
+from jaxops._src.losses.spec import Layer, Tiling
+from jaxops._src.losses.tiled import memory
+from jaxops._src.losses.tiled.job import Job
+from jaxops._src.losses.xla import softmax as xla
 from tests.losses import oracle
 from tests.support import (
     assert_close,
     assert_gradients,
+    cuda_marks,
     implementations,
     normal,
     outputs_and_gradients,
@@ -114,6 +120,50 @@ def test_nan_in_ignored_tokens_and_masked_classes(implementation, room):
     assert_close(run(dirty, memory_limit=limit, implementation=implementation), expected)
 
 
+@pytest.mark.parametrize(
+    ("implementation", "options"),
+    [
+        (None, {}),
+        ("xla", {"memory_limit": 2**19, "reduction": "none", "return_aux": True}),
+        pytest.param("cuda", {"return_aux": True, "transposed": True}, marks=cuda_marks()),
+    ],
+)
+def test_any_number_of_tokens_may_count(implementation, options):
+    """Enough work for large and small tiles, so each count ends the loops somewhere else."""
+    rng = np.random.default_rng(0)
+    args, labels = layer(rng, (601,), 24, 1201), rng.integers(0, 1201, 601)
+    plain = {name: options[name] for name in {"reduction", "return_aux"} & set(options)}
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def run(weights, implementation):
+        def total(*args):
+            given = plain if implementation == "reference" else options
+            found = loss(*args, labels, weights=weights, implementation=implementation, **given)
+            return jnp.sin(jax.tree.leaves(found)[0]).sum(), found
+
+        return jax.grad(total, (0, 1, 2), has_aux=True)(*args)
+
+    for count in (0, 1, 48, 49, 150, 209, 500, 601):
+        weights = rng.permutation(601) < count
+        assert_close(run(weights, implementation), run(weights, "reference"), 3e-5)
+
+
+def test_tokens_that_do_not_count_are_not_computed():
+    job = Job(
+        xla.ROWS,
+        Tiling(False, None, None, memory.of_cross_entropy(layer_of(2048), 32000, None), True),
+        Target("cpu"),
+        (layer_of(2048),),
+        (jnp.float32(np.arange(2048) % 4 == 0).at[1].set(1),),
+        None,
+    )
+    assert job.queue.loop(lambda window, seen: seen + window.size, jnp.int32(0)) == 512 + 64
+
+
+def layer_of(tokens):
+    return Layer(*(jax.ShapeDtypeStruct(s, jnp.float32) for s in [(tokens, 256), (256, 32000)]))
+
+
 def test_empty_batch_and_frozen_kernel(implementation):
     x, kernel, bias = layer(np.random.default_rng(0), (0,), 3, 5)
     options = {"labels": np.zeros(0, int), "implementation": implementation}
@@ -151,6 +201,16 @@ def test_scratch_stays_within_the_limit(mebibytes, dtype, reduction):
     limit = mebibytes * 2**20
     options = {"memory_limit": limit, "reduction": reduction, "label_smoothing": 0.1}
     assert scratch(3001, 128, 30011, dtype=dtype, **options) <= limit
+
+
+def test_the_limit_has_no_term_in_the_classes():
+    assert scratch(64, 8, 10**6, memory_limit=2**20, ignore_index=-1) <= 2**20
+
+
+@pytest.mark.parametrize("mebibytes", [6, 60])
+def test_a_transposed_kernel_and_skipping_stay_within_the_limit(mebibytes):
+    options = {"memory_limit": mebibytes * 2**20, "ignore_index": -1, "transposed": True}
+    assert scratch(3001, 128, 30011, tied=True, **options) <= mebibytes * 2**20
 
 
 def test_a_limit_that_only_a_cpu_cannot_meet_is_refused_there():

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests.losses import oracle
@@ -16,6 +18,7 @@ from tests.losses.test_linear import layer
 from tests.support import (
     assert_close,
     assert_gradients,
+    cuda_marks,
     implementations,
     outputs_and_gradients,
     random_like,
@@ -165,7 +168,7 @@ def both(x, kernel, teacher_x, temperature, labels, mask, **options):
     [
         ("xla", jnp.float16, 400_000),
         (None, jnp.bfloat16, None),
-        pytest.param("cuda", jnp.float16, None, marks=implementations("cuda")[0].marks),
+        pytest.param("cuda", jnp.float16, None, marks=cuda_marks()),
     ],
 )
 def test_half_precision_and_a_learned_temperature(implementation, dtype, limit):
@@ -180,6 +183,24 @@ def test_half_precision_and_a_learned_temperature(implementation, dtype, limit):
     assert [each.dtype for each in got] == [each.dtype for each in args]
     expected = gradients([np.float32(each) for each in args], implementation="reference")
     assert_close(got, expected, float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "limit"), [(AxisType.Auto, None), (AxisType.Explicit, 150_000)]
+)
+def test_tokens_and_vocabulary_both_sharded(axis_type, limit):
+    rng = np.random.default_rng(0)
+    (x, kernel, _), labels = layer(rng, (120,), 4, 1208), rng.integers(0, 1208, (120, 2))
+    args = x, kernel, x[::-1], np.float32(1.3), labels, rng.random(120) < 0.5
+    train = jax.value_and_grad(functools.partial(both, memory_limit=limit, transposed=True), (0, 1))
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (axis_type,) * 2)
+    specs = P("data"), P(None, "model"), P("data"), P(), P("data"), P("data")
+    placed = jax.device_put(args, tuple(NamedSharding(mesh, each) for each in specs))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(train).lower(*placed).compile()
+    expected = jax.value_and_grad(functools.partial(both, implementation="reference"), (0, 1))
+    assert_close(compiled(*placed), jax.jit(expected)(*args), 2e-5)
+    assert "all-gather" not in compiled.as_text()
 
 
 def test_no_tokens(implementation):

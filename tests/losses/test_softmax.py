@@ -64,6 +64,65 @@ def test_option_combinations(implementation, data):
     assert_gradients(lambda z: exact(z)[0], (logits,), cotangent, gradient, tolerance, rng)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "axis", "soft", "options"),
+    [
+        (np.float32, 1, False, {"label_smoothing": 0.1}),
+        (np.float32, 0, True, {"soft_cap": 5.0}),
+        (jnp.bfloat16, 1, False, {}),
+        (np.float16, 1, True, {"z_loss": 1e-3}),
+    ],
+)
+def test_zeros_and_the_edges_of_each_dtype(dtype, axis, soft, options, implementation):
+    if dtype not in DTYPES[implementation]:
+        pytest.skip(f"{implementation} lacks it")
+    options = {"reduction": "none", **options}
+
+    @jax.jit
+    def run(logits, labels):
+        def loss(z):
+            z, targets = (z, labels) if axis else (z.T, labels.T)
+            return jaxops.softmax_cross_entropy(
+                z, targets, axis=axis, implementation=implementation, **options
+            )
+
+        return outputs_and_gradients(loss, (logits,), np.ones(len(logits)))
+
+    @hypothesis.settings(max_examples=20)
+    @hypothesis.given(data=st.data())
+    def check(data):
+        rng = np.random.default_rng(data.draw(st.integers(0, 1000)))
+        logits, labels = oracle.draw_values(data.draw, rng, (9, 83), dtype), rng.integers(0, 83, 9)
+        target = np.eye(83, dtype=np.float32)[labels]
+        got, (gradient,) = run(logits, target if soft else labels)
+        expected, (_, lse, _) = oracle.cross_entropy(logits, labels, **options)
+        np.testing.assert_allclose(got, expected, rtol=2e-5)
+        z, cap = np.float64(logits), options.get("soft_cap")
+        z, slope = (cap * np.tanh(z / cap), 1 - np.tanh(z / cap) ** 2) if cap else (z, 1)
+        p, smoothing = np.exp(oracle.log_softmax(z)), options.get("label_smoothing", 0)
+        wanted = p * (1 + 2 * options.get("z_loss", 0) * lse[:, None])
+        wanted -= (1 - smoothing) * target + smoothing / 83
+        assert_close(gradient, wanted * slope, max(2e-5, float(jnp.finfo(dtype).eps)))
+
+    check()
+
+
+@pytest.mark.parametrize("implementation", implementations("xla", "cuda"))
+def test_a_loss_scale_reaches_a_float16_gradient_before_it_underflows(implementation):
+    def scaled(logits):
+        options = {"denominator": 2**20, "implementation": implementation}
+        return 2**20 * jaxops.softmax_cross_entropy(logits, np.zeros(2, int), **options)
+
+    assert_close(jax.jit(jax.grad(scaled))(np.zeros((2, 512), np.float16))[:, 1], np.full(2, 2**-9))
+
+
+def test_the_module_can_be_tabulated():
+    from flax import nnx
+
+    module = jaxops.nnx.SoftmaxCrossEntropy(4)
+    assert "SoftmaxCrossEntropy" in nnx.tabulate(module, jnp.zeros((2, 4)), jnp.zeros(2, int))
+
+
 def test_gradients_of_labels_weights_and_logsumexp(implementation):
     rng = np.random.default_rng(0)
     args = normal(rng, 4, 5), *(np.float32(rng.random(s) + 0.1) for s in [(4, 5), 4, 5])
