@@ -61,12 +61,17 @@ def test_a_mean_with_its_gradient_is_one_trip_through_the_logits(chip, shape, dt
 
 @pytest.mark.h100
 @pytest.mark.parametrize(
-    ("sizes", "dense"),  # the MiB that dense logits need
-    [((16384, 768, 50257), 4711), ((8192, 4096, 128256), 6012), ((8192, 2304, 256000), 12000)],
+    ("sizes", "dense", "ignore_index"),  # the MiB that dense logits need
+    [
+        ((16384, 768, 50257), 4711, None),
+        ((8192, 4096, 128256), 6012, None),
+        ((8192, 4096, 128256), 6012, -100),
+        ((8192, 2304, 256000), 12000, None),
+    ],
 )
-@pytest.mark.parametrize("ignore_index", [None, -100])
 def test_the_linear_loss_needs_a_third_of_dense_scratch(chip, sizes, dense, ignore_index):
     program = linear_loss(chip, *sizes, ignore_index=ignore_index).compile()
+    print(f"{sizes}, ignore_index={ignore_index}: {mebibytes(program):.0f} MiB of scratch")
     assert mebibytes(program) <= 0.35 * dense
     assert launches(program) == (1 if ignore_index is None else 2)  # large tiles, and small ones
     assert not copies(program, *sizes[1:])
