@@ -1,7 +1,5 @@
 """The collectives that eight chips need, under automatic axes, explicit axes and shard_map."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests import cases
+from tests.backend.programs import collectives
 
 pytestmark = pytest.mark.h100
 TOKENS, WIDTH, CLASSES = 32768, 256, 32768
@@ -32,18 +31,6 @@ def compiled(chip, mode, function, args, specs):
             lambda *xs: jax.lax.psum(local(*xs), "x"), mesh=mesh, in_specs=specs, out_specs=P()
         )
     return chip.compile(jax.value_and_grad(function, (0, 1)), *map(place, specs, args))
-
-
-def collectives(program):
-    """`(kind, elements, whether it is outside all loops)` for each array that is communicated."""
-    found, (inner, entry) = [], program.as_text().split("\nENTRY")
-    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
-    for text in (inner, entry):
-        for shapes, kind in re.findall(rf" = (.*?) ({kinds})(?:-start)?\(", text):
-            for dims in re.findall(r"\[([\d,]*)\]", shapes):
-                size = np.prod([int(each) for each in dims.split(",") if each], dtype=int)
-                found.append((kind, size, text is entry))
-    return found
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])

@@ -10,7 +10,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
@@ -48,14 +48,10 @@ def test_a_name_never_falls_back():
 
 
 @native
-def test_the_kernel_stays_inside_shard_map_but_not_under_a_sharded_jit():
+def test_the_kernel_stays_inside_shard_map():
     case, mesh = cases.make("lstm"), jax.make_mesh((2,), ("b",), (AxisType.Auto,))
-    args = case.weights, jax.device_put(case.x, NamedSharding(mesh, P("b"))), case.extra
     mapped = jax.shard_map(case.run, mesh=mesh, in_specs=(P(), P("b"), P("b")), out_specs=P("b"))
-    assert KERNEL in jax.jit(mapped).lower(*args).as_text()
-    assert KERNEL not in jax.jit(case.run).lower(*args).as_text()
-    with pytest.raises(ValueError, match="shard_map"):
-        jax.jit(functools.partial(case.run, implementation="native")).lower(*args)
+    assert KERNEL in jax.jit(mapped).lower(case.weights, case.x, case.extra).as_text()
 
 
 def test_the_log_says_which_and_why(monkeypatch, capsys):

@@ -7,7 +7,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from tests import cases
+from jaxops._src.cpu import library
+from tests.backend import programs
 from tests.support import assert_close
 
 
@@ -24,8 +25,10 @@ def check(case, mesh):
 
     weights = jax.tree.map(lambda each: place(P(), each), case.weights)
     replicated = jax.jit(step, out_shardings=NamedSharding(mesh, P()))
-    got = replicated(weights, place(P("batch"), case.x), place(P("batch"), case.extra))
-    assert_close(got, jax.jit(step)(case.weights, case.x, case.extra), 2e-5)
+    args = weights, place(P("batch"), case.x), place(P("batch"), case.extra)
+    program = replicated.lower(*args).compile()
+    assert programs.kernel_calls(program, "native") or library.load().absent
+    assert_close(program(*args), jax.jit(step)(case.weights, case.x, case.extra), 2e-5)
 
 
 if __name__ == "__main__":
@@ -39,6 +42,8 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
     )
     assert (jax.device_count(), jax.local_device_count()) == (2, 1)
-    for name in ("spatial", "linear", "conv", "lstm"):
+    from tests import cases  # it starts JAX's back end, which had to wait until now
+
+    for name in ("ctc", "conv", "lstm"):
         check(cases.make(name), jax.make_mesh((2,), ("batch",), (AxisType.Auto,)))
     jax.distributed.shutdown()

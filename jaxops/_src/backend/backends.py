@@ -37,11 +37,24 @@ class KernelBackend(Backend, abc.ABC):
     def unavailable(self, target: Target) -> str | None:
         if target.exporting:
             return "jax.export cannot carry its kernel"
-        if reason := self.absent(target):
-            return reason
-        if target.devices > 1:
-            return "a sharded jit would gather its operands (it runs inside jax.shard_map)"
-        return None
+        return self.absent(target)
+
+    @property
+    def runs_on_shards(self) -> bool:
+        """Whether a sharded `jit` can give each device its own kernel, with no `shard_map`."""
+        return self.name in ("cuda", "native")
+
+    def prepare(self, target: Target) -> None:
+        """Registers with XLA what the kernels need in order to run.
+
+        Under a sharded `jit` they are traced during compilation, which a program from the
+        persistent cache skips. So this cannot wait until they are traced.
+        """
+        if self.name == "cuda":
+            from jaxops._src.cuda import kernel  # it imports this module
+
+            with kernel._REGISTERING:
+                kernel._register(target.platform)
 
     def only_by_name(self, target: Target) -> str | None:
         return "JAXOPS_DISABLE names it" if self.disabled else None

@@ -1,11 +1,37 @@
 """Choosing an implementation: what can be refused at the call, and the rest at lowering."""
 
+import dataclasses
 import sys
 import warnings
 
 from jaxops._src import checks
+from jaxops._src.backend.backends import XLA, Backend, KernelBackend
 from jaxops._src.backend.op import Args, Implementation, Op, Spec
 from jaxops._src.backend.target import Target, flag
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Which implementation runs a pass, on what, and why."""
+
+    backend: Backend
+    target: Target
+    why: str
+    by_name: bool = False  # whether the user asked for it
+
+    @classmethod
+    def xla(cls, target: Target, why: str) -> "Choice":
+        """The implementation that supports every call."""
+        return cls(XLA, target, why)
+
+    @property
+    def name(self) -> str:
+        """As `implementation=` has it."""
+        return self.backend.name
+
+    def log(self, op_name: str) -> None:
+        """Reports the choice under `JAXOPS_LOG=1`."""
+        log(op_name, self.name, self.why)
 
 
 def check_name(op: Op[Spec, Args], requested: object) -> None:
@@ -16,8 +42,8 @@ def check_name(op: Op[Spec, Args], requested: object) -> None:
 
 def check_support(op: Op[Spec, Args], spec: Spec, args: Args, requested: str | None) -> None:
     """Raises if the implementation named cannot do this call on any target."""
-    if requested is not None and (lack := _named(op, requested).lacks(spec, Target(), args)):
-        raise _refusal(op, requested, f"it lacks {lack}")
+    if requested is not None and (lack := op.named(requested).lacks(spec, Target(), args)):
+        raise refusal(op.name, requested, f"it lacks {lack}")
 
 
 def choose(
@@ -27,18 +53,17 @@ def choose(
     requested: str | None,
     target: Target,
     backward: bool = False,
-) -> Implementation[Spec, Args]:
+) -> Choice:
     """The implementation named, or else the fastest that supports this pass of the call."""
     if requested is not None:
-        named = _named(op, requested)
+        named = op.named(requested)
         if reason := named.backend.retired(target):
             message = f"implementation={requested!r} now does what None does, because {reason}"
             warnings.warn(f"{message}. Pass None", DeprecationWarning, stacklevel=1)
         elif reason := _obstacle(named, spec, target, args):
-            raise _refusal(op, requested, reason)
+            raise refusal(op.name, requested, reason)
         else:
-            log(op, requested, "it was asked for")
-            return named
+            return Choice(named.backend, target, "it was asked for", by_name=True)
     passed_over = []
     for each in op.implementations:
         reason = (
@@ -50,18 +75,38 @@ def choose(
         if not reason:
             break
         passed_over.append(f"not {each.backend.name!r}: {reason}")
-    log(op, each.backend.name, "; ".join([f"the fastest on {target.platform}", *passed_over]))
-    return each
+    why = "; ".join([f"the fastest on {target.platform}", *passed_over])
+    return Choice(each.backend, target, why)
 
 
-def log(op: Op[Spec, Args], name: str, why: str) -> None:
+def kernels(
+    op: Op[Spec, Args], spec: Spec, args: Args, requested: str | None, target: Target
+) -> tuple[KernelBackend, ...]:
+    """The kernels that `choose` might give for a shard of `args`, whose size is not yet known."""
+    if requested is not None and not op.named(requested).backend.retired(target):
+        candidates = [op.named(requested)]
+    else:
+        candidates = [each for each in op.implementations if not each.backend.only_by_name(target)]
+    return tuple(
+        each.backend
+        for each in candidates
+        if isinstance(each.backend, KernelBackend)
+        and each.backend.runs_on_shards
+        and not (each.backend.unavailable(target) or each.lacks(spec, Target(), args))
+    )
+
+
+def log(op_name: str, name: str, why: str) -> None:
     """Reports a choice on standard error under `JAXOPS_LOG=1`."""
     if flag("JAXOPS_LOG"):
-        print(f"jaxops: {op.name} takes {name!r} ({why})", file=sys.stderr)
+        print(f"jaxops: {op_name} takes {name!r} ({why})", file=sys.stderr)
 
 
-def _named(op: Op[Spec, Args], name: str) -> Implementation[Spec, Args]:
-    return next(each for each in op.implementations if each.backend.name == name)
+def refusal(op_name: str, name: str, reason: str) -> ValueError:
+    """The error for an implementation that was named and cannot run."""
+    return ValueError(
+        f"{op_name} cannot use implementation={name!r}: {reason}. Pass implementation=None or 'xla'"
+    )
 
 
 def _obstacle(
@@ -69,11 +114,8 @@ def _obstacle(
 ) -> str | None:
     if reason := implementation.backend.unavailable(target):
         return reason
-    lack = implementation.lacks(spec, target, args)
-    return lack and f"it lacks {lack}"
-
-
-def _refusal(op: Op[Spec, Args], name: str, reason: str) -> ValueError:
-    return ValueError(
-        f"{op.name} cannot use implementation={name!r}: {reason}. Pass implementation=None or 'xla'"
-    )
+    if lack := implementation.lacks(spec, target, args):
+        return f"it lacks {lack}"
+    if target.devices > 1 and isinstance(implementation.backend, KernelBackend):
+        return "this sharded jit would gather its operands (it runs inside jax.shard_map)"
+    return None

@@ -1,14 +1,27 @@
-"""Running an op: from a family's pytrees and implementations to the flat primitive."""
+"""Running an op: the door from a family's code into the back end.
+
+A family describes an op with pytrees of arrays (op.py), and JAX's rules work on flat lists of them
+(primitive.py). `apply` flattens the arguments and binds the primitive. `_OpCall` translates each
+later question of the primitive's back into the op's own terms.
+"""
 
 import functools
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jaxops._src.backend import choice, primitive, sharding, tracing
-from jaxops._src.backend.op import Args, Arrays, Op, Spec
+from jaxops._src.backend.backends import KernelBackend
+from jaxops._src.backend.call import Axes, Call, Wanted
+from jaxops._src.backend.choice import Choice
+from jaxops._src.backend.op import Args, Arrays, Op, ResultAxes, Spec, Split
 from jaxops._src.backend.target import Target
+from jaxops._src.backend.tracing import Flags, Tangents, Types
+
+T = TypeVar("T")
 
 
 def apply(op: Op[Spec, Args], spec: Spec, args: Args, implementation: str | None) -> Arrays:
@@ -26,76 +39,140 @@ def apply_saving(
     return _bind(op, spec, args, implementation, saving=True)
 
 
-def _bind(op: Op[Spec, Args], spec: Spec, args: Args, requested: str | None, saving: bool) -> Any:
+def _bind(
+    op: Op[Spec, Args], spec: Spec, args: Args, requested: str | None, saving: bool
+) -> tuple[Arrays, Arrays]:
     args = sharding.vary_together(args)
     if requested == "reference":
-        choice.log(op, requested, "it was asked for")
+        choice.log(op.name, requested, "it was asked for")
         return op.reference(spec, args), ()
     choice.check_support(op, spec, args, requested)
     flat, tree = jax.tree.flatten(args)
     wanted = tuple(map(tracing.is_float, flat)) if saving else None
-    outputs, saved = primitive.bind(_flat_call(op, spec, tree, requested), wanted, flat)
-    return tuple(outputs), tuple(saved)
+    return primitive.bind(_op_call(op, spec, tree, requested), wanted, flat)
+
+
+class _OpCall(Call, Generic[Spec, Args]):
+    """One use of an op, whose arguments are the leaves of `tree`."""
+
+    def __init__(
+        self, op: Op[Spec, Args], spec: Spec, tree: PyTreeDef, requested: str | None
+    ) -> None:
+        self.name = op.name
+        self.has_backward = op.implementations[-1].backward is not None
+        self._op, self._spec, self._tree, self._requested = op, spec, tree, requested
+
+    @property
+    def description(self) -> str:
+        # A spec may hold a function, whose address differs from one process to the next.
+        spec = re.sub(r" at 0x\w+", "", repr(self._spec))
+        return f"{self.name}({spec}, {self._requested})"
+
+    def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
+        return self._reference(self._spec, *args)
+
+    def tangents(self, args: Sequence[jax.Array], tangents: Tangents) -> Sequence[jax.Array]:
+        if self._op.tangent is None:
+            return super().tangents(args, tangents)
+        return self._op.tangent(self._spec, self._nested(args), self._nested(tangents))
+
+    def is_linear(self, moving: Flags) -> bool:
+        return self._op.is_linear(self._spec, self._nested(moving))
+
+    def result_types(self, wanted: Wanted, args: Types) -> tuple[Types, Types]:
+        return _result_types(self, wanted, args)
+
+    def choose(self, target: Target, args: Types, backward: bool = False) -> Choice:
+        spec, nested = self._spec_for(target), self._nested(args)
+        return choice.choose(self._op, spec, nested, self._requested, target, backward)
+
+    def kernels(self, target: Target, args: Types) -> tuple[KernelBackend, ...]:
+        return choice.kernels(self._op, self._spec, self._nested(args), self._requested, target)
+
+    def forward(self, choice: Choice, wanted: Wanted, args: Arrays) -> tuple[Arrays, Arrays]:
+        nested, flags = self._nested(args), None if wanted is None else self._nested(wanted)
+        spec, forward = self._spec_for(choice.target), self._op.named(choice.name).forward
+        outputs, saved = forward(spec, choice.target, nested, flags)
+        if flags is not None and self._op.residuals:
+            pairs = list(zip(saved, self._op.residuals(spec, nested, flags), strict=True))
+            assert all(each.shape == declared.shape for each, declared in pairs)
+            saved = tuple(each.astype(declared.dtype) for each, declared in pairs)
+        return tuple(outputs), tuple(saved)
+
+    def backward(
+        self, choice: Choice, wanted: Flags, args: Arrays, saved: Arrays, cotangents: Tangents
+    ) -> Sequence[jax.Array]:
+        nested = self._nested(args)
+        spec, backward = self._spec_for(choice.target), self._op.named(choice.name).backward
+        assert backward
+        found: list[jax.Array | None] = self._per_leaf(
+            backward(spec, choice.target, nested, self._nested(wanted), saved, cotangents)
+        )
+        # An implementation may leave rare gradients, such as those of a loss's weights, to the
+        # reference.
+        missing = [want and each is None for want, each in zip(wanted, found, strict=True)]
+        if any(missing):
+            reference = functools.partial(self._reference, spec)
+            rest = tracing.partial_vjp(reference, args, missing, cotangents)
+            found = tracing.scatter(rest, missing, found)
+        pairs = zip(tracing.select(found, wanted), tracing.select(args, wanted), strict=True)
+        return [gradient.astype(arg.dtype) for gradient, arg in pairs]
+
+    def example_axes(self, wanted: Wanted, args: Types) -> Axes | None:
+        if self._op.example_axes is None:
+            return None
+        return self._flat_axes(Split(*self._op.example_axes(self._spec)), wanted, args)
+
+    def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
+        flags = self._nested(wanted or [False] * len(args))
+        others = self._op.splits(self._spec, self._nested(args), flags)
+        flat = [self._flat_axes(each, wanted, args) for each in others]
+        return tuple(tracing.present([self.example_axes(wanted, args), *flat]))
+
+    def _reference(self, spec: Spec, *args: jax.Array) -> Sequence[jax.Array]:
+        return list((self._op.smooth or self._op.reference)(spec, self._nested(args)))
+
+    def _spec_for(self, target: Target) -> Spec:
+        return self._op.shard_spec(self._spec, target) if target.is_shard else self._spec
+
+    def _flat_axes(self, split: Split[Args], wanted: Wanted, args: Types) -> Axes:
+        def per_result(axes: ResultAxes, results: Types) -> tuple[int | None, ...]:
+            return axes[: len(results)] if isinstance(axes, tuple) else (axes,) * len(results)
+
+        outputs, saved = self.result_types(wanted, args)
+        return Axes(
+            tuple(self._per_leaf(split.args)),
+            per_result(split.outputs, outputs),
+            per_result(split.saved, saved),
+            split.channel_groups,
+        )
+
+    def _nested(self, leaves: Sequence[object]) -> Args:
+        """The op's pytree, with these in the places of its arrays."""
+        nested: Args = self._tree.unflatten(leaves)
+        return nested
+
+    def _per_leaf(self, prefix: Args | None) -> list[T | None]:
+        """One entry for each array, from a pytree in which a leaf or None covers a subtree."""
+        entries: list[T | None] = []
+        jax.tree.map(
+            lambda entry, subtree: entries.extend([entry] * len(jax.tree.leaves(subtree))),
+            prefix,
+            self._nested([0] * self._tree.num_leaves),
+            is_leaf=lambda node: node is None,
+        )
+        return entries
+
+
+# JAX's caches compare calls by identity, so the same request must give the same object.
+@functools.lru_cache(maxsize=1024)
+def _op_call(op: Op[Spec, Args], spec: Spec, tree: PyTreeDef, requested: str | None) -> Call:
+    return _OpCall(op, spec, tree, requested)
 
 
 @functools.lru_cache(maxsize=1024)
-def _flat_call(op: Op[Spec, Args], spec: Spec, tree: Any, requested: str | None) -> primitive.Call:
-    portable = op.implementations[-1]
-
-    def reference(*flat: jax.Array) -> list[jax.Array]:
-        return list((op.smooth or op.reference)(spec, tree.unflatten(flat)))
-
-    def forward(target: Target | None, wanted: primitive.Wanted, *flat: jax.Array) -> Any:
-        args = tree.unflatten(flat)
-        flags = None if wanted is None else tree.unflatten(wanted)
-        chosen = portable if target is None else choice.choose(op, spec, args, requested, target)
-        outputs, saved = chosen.forward(spec, target or Target(), args, flags)
-        if flags is not None and op.residuals:
-            declared = op.residuals(spec, args, flags)
-            assert [each.shape for each in saved] == [each.shape for each in declared]
-            saved = tuple(
-                each.astype(like.dtype) for each, like in zip(saved, declared, strict=True)
-            )
-        return outputs, saved
-
-    def backward(target: Target, wanted: Any, flat: Any, saved: Any, cotangents: Any) -> Any:
-        args = tree.unflatten(flat)
-        fast = choice.choose(op, spec, args, requested, target, backward=True).backward
-        assert fast
-        found = _per_leaf(args, fast(spec, target, args, tree.unflatten(wanted), saved, cotangents))
-        missing = [want and grad is None for want, grad in zip(wanted, found, strict=True)]
-        if any(missing):
-            rest = tracing.partial_vjp(reference, flat, missing, cotangents)
-            found = tracing.scatter(rest, missing, found)
-        pairs = tracing.select(list(zip(found, flat, strict=True)), wanted)
-        return [grad.astype(arg.dtype) for grad, arg in pairs]
-
-    def tangent(flat: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        assert op.tangent
-        return op.tangent(spec, tree.unflatten(flat), tree.unflatten(tangents))
-
-    axes = None
-    if op.example_axes:
-        arg_axes, output_axes, saved_axes = op.example_axes(spec)
-        axes = (_per_leaf(tree.unflatten([0] * tree.num_leaves), arg_axes), output_axes, saved_axes)
-    return primitive.Call(
-        op.name,
-        reference,
-        forward,
-        backward if portable.backward else None,
-        tangent if op.tangent else None,
-        axes,
-        lambda flags: op.is_linear(spec, tree.unflatten(flags)),
-    )
-
-
-def _per_leaf(args: Any, prefix: Any) -> list[Any]:
-    """One entry per array of `args`, from a tree in which a leaf or None covers a subtree."""
-    entries: list[Any] = []
-    jax.tree.map(
-        lambda entry, subtree: entries.extend([entry] * len(jax.tree.leaves(subtree))),
-        prefix,
-        args,
-        is_leaf=lambda node: node is None,
-    )
-    return entries
+def _result_types(call: Call, wanted: Wanted, args: Types) -> tuple[Types, Types]:
+    """Traces "xla", which supports every call, for no target in particular."""
+    forward = functools.partial(call.forward, Choice.xla(Target(), "only shapes matter"), wanted)
+    outputs, saved = jax.eval_shape(forward, args)
+    return tracing.types_of(outputs), tracing.types_of(saved)

@@ -1,73 +1,101 @@
-"""A primitive for a linear function that brings its own transpose."""
+"""A primitive for a linear function that brings its own transpose.
 
+JAX differentiates in reverse by transposing the linear function from tangents to tangents that a
+JVP rule gives it. Normally it transposes that function one equation at a time. This primitive
+keeps it in one piece, as two Python functions:
+
+- Forward mode runs `evaluate`. So does any further derivative, which differentiates `evaluate`.
+- Reverse mode runs `transpose` in its place.
+- `vmap` maps both.
+
+Neither is traced until it is needed, so reverse mode never pays for `evaluate`.
+"""
+
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._src.backend import tracing
+from jaxops._src.backend.tracing import (
+    Batched,
+    FlatFunction,
+    MappedAxes,
+    Tangents,
+    Types,
+    Value,
+    Values,
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LinearMap:
+    """A function of some fixed arrays, and then of some tangents in which it is linear."""
+
+    evaluate: FlatFunction  # (*fixed, *tangents) -> results
+    transpose: Callable[[Sequence[jax.Array], Tangents], Sequence[jax.Array]]  # (fixed, cotangents)
+    fixed_count: int
+    results: Types
+
+    def __call__(self, *args: jax.Array) -> Sequence[jax.Array]:
+        results: Sequence[jax.Array] = _linear_p.bind(*args, fun=self)
+        return results
+
+    def __repr__(self) -> str:
+        return "linear"
+
+
+def _evaluate(*args: jax.Array, fun: LinearMap) -> Sequence[jax.Array]:
+    return fun.evaluate(*args)
+
+
+def _result_avals(*avals: ShapedArray, fun: LinearMap) -> list[ShapedArray]:
+    return tracing.avals_like(avals[0], fun.results)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Value, fun: LinearMap) -> Values:
+    return tracing.lower(fun.evaluate, ctx, values)
+
+
+def _jvp(
+    args: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], *, fun: LinearMap
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    return tracing.partial_jvp(fun.evaluate, args, tracing.zeros_to_none(tangents))
+
+
+def _transpose(
+    given: Sequence[jax.Array | ad.Zero], *args: jax.Array, fun: LinearMap
+) -> list[jax.Array | None]:
+    """A cotangent for each argument that JAX asks about, which it marks as undefined."""
+    cotangents = tracing.zeros_to_none(given)
+    if not tracing.present(cotangents):
+        return [None] * len(args)
+    fixed, tangents = args[: fun.fixed_count], args[fun.fixed_count :]
+    pairs = zip(tangents, fun.transpose(fixed, cotangents), strict=True)
+    found = [gradient if ad.is_undefined_primal(arg) else None for arg, gradient in pairs]
+    return [*[None] * len(fixed), *found]
+
+
+def _batch(args: Sequence[jax.Array], axes: MappedAxes, size: int, *, fun: LinearMap) -> Batched:
+    fixed_axes, tangent_axes = axes[: fun.fixed_count], axes[fun.fixed_count :]
+
+    def transpose(fixed: Sequence[jax.Array], cotangents: Tangents) -> list[jax.Array]:
+        gradients = jax.vmap(fun.transpose, (fixed_axes, 0))(tuple(fixed), cotangents)
+        return tracing.sum_unmapped(gradients, tangent_axes)
+
+    types = tracing.stacked(size, fun.results)
+    results = LinearMap(jax.vmap(fun.evaluate, axes), transpose, fun.fixed_count, types)(*args)
+    return results, [0] * len(results)
+
 
 _linear_p = Primitive("jaxops_tangent")
 _linear_p.multiple_results = True
-
-
-def linear_call(
-    evaluate: Callable[..., Sequence[jax.Array]],
-    transpose: Callable[..., Sequence[jax.Array]],
-    fixed: Sequence[jax.Array],
-    linear: Sequence[jax.Array],
-    results: Sequence[Any],
-) -> Sequence[jax.Array]:
-    """Returns `evaluate(*fixed, *linear)`, whose transpose is `transpose(fixed, cotangents)`.
-
-    Neither function is traced until it is needed, so reverse mode never pays for `evaluate`.
-    A cotangent is None where it is zero. `results` gives the shapes and dtypes of the result.
-    """
-    return _linear_p.bind(
-        *fixed,
-        *linear,
-        evaluate=evaluate,
-        transpose=transpose,
-        count=len(fixed),
-        results=tracing.signature(results),
-    )
-
-
-def _evaluate(*args: jax.Array, evaluate: Callable[..., Any], **_: Any) -> Any:
-    return evaluate(*args)
-
-
-def _jvp(primals: Any, tangents: Any, *, evaluate: Callable[..., Any], **_: Any) -> Any:
-    return tracing.partial_jvp(evaluate, primals, tracing.zeros_to_none(tangents))
-
-
-def _transpose(cotangents: Any, *args: Any, transpose: Any, count: int, **_: Any) -> list[Any]:
-    cotangents = tracing.zeros_to_none(cotangents)
-    if all(each is None for each in cotangents):
-        return [None] * len(args)
-    pairs = zip(args[count:], transpose(args[:count], cotangents), strict=True)
-    return [None] * count + [grad if ad.is_undefined_primal(arg) else None for arg, grad in pairs]
-
-
-def _batch(
-    args: Any, axes: Any, size: int, *, evaluate: Any, transpose: Any, count: int, results: Any
-) -> Any:
-    def mapped_transpose(fixed: Any, cotangents: Any) -> list[jax.Array]:
-        gradients = jax.vmap(transpose, (axes[:count], 0))(tuple(fixed), cotangents)
-        return tracing.sum_unmapped(gradients, axes[count:])
-
-    mapped = [jax.ShapeDtypeStruct((size, *shape), dtype) for shape, dtype in results]
-    outputs = linear_call(
-        jax.vmap(evaluate, axes), mapped_transpose, args[:count], args[count:], mapped
-    )
-    return outputs, [0] * len(outputs)
-
-
 _linear_p.def_impl(_evaluate)
-_linear_p.def_abstract_eval(lambda *avals, results, **_: tracing.types_like(avals[0], results))
-mlir.register_lowering(_linear_p, lambda ctx, *a, **k: tracing.lower(_evaluate, ctx, *a, **k))
+_linear_p.def_abstract_eval(_result_avals)
+mlir.register_lowering(_linear_p, _lower)
 ad.primitive_jvps[_linear_p] = _jvp
 ad.primitive_transposes[_linear_p] = _transpose
 batching.primitive_batchers[_linear_p] = tracing.batching_rule(_batch)

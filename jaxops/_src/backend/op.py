@@ -17,6 +17,8 @@ Args = TypeVar("Args")
 
 Arrays = tuple[jax.Array, ...]
 Cotangents = Sequence[jax.Array | None]  # one per output, and None where it is zero
+# An axis for each result, or one for them all. Entries beyond the last result are not read.
+ResultAxes = tuple[int | None, ...] | int | None
 Objection = Callable[[Spec, Target, Args], str | None]
 
 
@@ -37,9 +39,13 @@ class Implementation(Generic[Spec, Args]):
         backward: `(spec, target, args, wanted, saved, cotangents) -> gradients`, shaped like
             `args`. The reference supplies any wanted gradient that is left None.
         lacks: What this call needs that is not supported. It is also asked at the call, with
-            the default `Target()`, and should then object only to what no target could do.
+            the default `Target()`, and should then object only to what no target could do,
+            with however few of the examples.
         slower: Why this should not be the default for the call.
         slower_backward: The same, for the backward pass alone.
+
+    The last three may read only the shapes and dtypes of `args`. Under a sharded `jit`, all five
+    functions of a kernel are given one device's shard.
     """
 
     backend: Backend
@@ -48,6 +54,28 @@ class Implementation(Generic[Spec, Args]):
     lacks: Objection[Spec, Args] = no_objection
     slower: Objection[Spec, Args] = no_objection
     slower_backward: Objection[Spec, Args] = no_objection
+
+
+@dataclasses.dataclass(frozen=True)
+class Split(Generic[Args]):
+    """A way to cut a call into parts that devices can compute without hearing from each other.
+
+    The backward pass is cut the same way, so it needs no split of its own.
+
+    Attributes:
+        args: The axis that is cut in each argument, or None if every part reads all of it. An
+            entry may cover a whole subtree.
+        outputs: The axis that is cut in each output, or None if it is the sum of the parts'.
+        saved: The same for the residuals. One that is a sum can only be a gradient that the
+            forward pass formed early: the backward pass that scales it is left to "xla".
+        channel_groups: None if the axis holds examples, which can be cut anywhere. For channels,
+            the number of equal groups that must each stay whole.
+    """
+
+    args: Args
+    outputs: ResultAxes
+    saved: ResultAxes = ()
+    channel_groups: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +94,13 @@ class Op(Generic[Spec, Args]):
         is_linear: `(spec, flags) ->` whether the op is linear in the flagged arguments, so
             that `jax.linear_transpose` may be applied to it.
         example_axes: `spec -> (axes of args, of outputs, of saved)`: where each array holds
-            independent examples, or None for a weight. `vmap` folds its axis into these.
+            independent examples, or None for a weight. `vmap` folds its axis into these, and
+            a sharded `jit` gives each device a kernel for its own examples.
+        splits: `(spec, args, wanted) ->` any other ways in which devices can share the work, such
+            as by channels, or by examples where a result is their sum. Those of examples come
+            first. It may read only the shapes and dtypes of `args`.
+        shard_spec: `(spec, target) ->` the spec for one device's shard, where it differs. It must
+            save the same kind of residuals, since the other pass may run on the whole arrays.
     """
 
     name: str
@@ -76,4 +110,10 @@ class Op(Generic[Spec, Args]):
     smooth: Callable[[Spec, Args], Arrays] | None = None
     tangent: Callable[[Spec, Args, Args], Arrays] | None = None
     is_linear: Callable[[Spec, Args], bool] = lambda spec, flags: False
-    example_axes: Callable[[Spec], tuple[Args, tuple[int, ...], tuple[int, ...]]] | None = None
+    example_axes: Callable[[Spec], tuple[Args, ResultAxes, ResultAxes]] | None = None
+    splits: Callable[[Spec, Args, Args], Sequence[Split[Args]]] = lambda spec, args, wanted: ()
+    shard_spec: Callable[[Spec, Target], Spec] = lambda spec, target: spec
+
+    def named(self, name: str) -> Implementation[Spec, Args]:
+        """The implementation that users call by this name."""
+        return next(each for each in self.implementations if each.backend.name == name)

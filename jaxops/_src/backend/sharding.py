@@ -2,37 +2,42 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+T = TypeVar("T")
 
-def vary_together(args: Any) -> Any:
+MeshAxes = str | tuple[str, ...] | None  # one entry of a `PartitionSpec`
+
+
+def vary_together(args: T) -> T:
     """Inside `shard_map`, makes all arrays vary over the same axes.
 
     The cast transposes to the `psum` that a replicated weight's gradient needs.
     """
 
-    def varying(array: jax.Array) -> frozenset[Any]:
-        return jax.typeof(array).manual_axis_type.varying
+    def varying(array: jax.Array) -> frozenset[str]:
+        return frozenset(jax.typeof(array).manual_axis_type.varying)
 
     def cast(array: jax.Array) -> jax.Array:
         missing = tuple(sorted(axes - varying(array), key=str))
         return lax.pcast(array, missing, to="varying") if missing else array
 
-    axes = frozenset().union(*map(varying, jax.tree.leaves(args)))
-    return jax.tree.map(cast, args)
+    axes = frozenset[str]().union(*map(varying, jax.tree.leaves(args)))
+    varied: T = jax.tree.map(cast, args)
+    return varied
 
 
-def axes_of(array: Any) -> tuple[Any, ...]:
+def axes_of(array: jax.Array) -> tuple[MeshAxes, ...]:
     """The explicit mesh axes that each dimension is sharded over, or None."""
-    spec = tuple(jax.typeof(array).sharding.spec)
+    spec: tuple[MeshAxes, ...] = tuple(jax.typeof(array).sharding.spec)
     return spec + (None,) * (array.ndim - len(spec))
 
 
-def shard_count(array: Any, dimensions: slice) -> int | None:
+def shard_count(array: jax.Array, dimensions: slice) -> int | None:
     """How many ways these dimensions are sharded, or None if that is left to the compiler."""
     mesh = jax.typeof(array).sharding.mesh
     if mesh.empty or mesh.auto_axes:
@@ -40,7 +45,7 @@ def shard_count(array: Any, dimensions: slice) -> int | None:
     return math.prod(mesh.shape[name] for name in jax.tree.leaves(axes_of(array)[dimensions]))
 
 
-def on_automatic_axes(fun: Callable[..., Any], args: tuple[Any, ...], specs: Any) -> Any:
+def on_automatic_axes(fun: Callable[..., T], args: tuple[object, ...], specs: object) -> T:
     """Returns `fun(*args)`, leaving any explicit mesh axes to the compiler meanwhile.
 
     `specs` is a pytree prefix of the result, with the `PartitionSpec`s that it is then given.
@@ -55,4 +60,6 @@ def on_automatic_axes(fun: Callable[..., Any], args: tuple[Any, ...], specs: Any
         is_leaf=lambda node: isinstance(node, PartitionSpec),
     )
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+        automatic = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)
+        result: T = automatic(*args)
+    return result

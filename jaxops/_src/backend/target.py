@@ -33,6 +33,12 @@ class Target:
     devices: int = 1  # how many the compiler may partition this call over
     exporting: bool = False
     gpu: Gpu | None = None  # the one that CUDA kernels are planned for, if it is known
+    is_shard: bool = False  # whether the arguments are one device's part of a larger call
+    channel_shards: int = 1  # into how many parts that call's channels were cut
+
+    def of_shard(self, channel_shards: int) -> "Target":
+        """The target of each device's part of a call that is spread over several."""
+        return dataclasses.replace(self, devices=1, is_shard=True, channel_shards=channel_shards)
 
     def operand_dtype(self, dtype: DTypeLike) -> np.dtype:
         """For matrix products. XLA on a CPU widens half precision at each use, if it can at all."""

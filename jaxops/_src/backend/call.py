@@ -1,0 +1,218 @@
+"""What the primitive computes: a use of an op, its backward pass, or `vmap` of either.
+
+A `Call` works on flat lists of arrays, as JAX's rules do. It has not yet chosen an implementation,
+because that waits until JAX lowers the program. dispatch.py makes one from an op. `Backward` and
+`Mapped` make one from another, so they can be nested as deeply as transformations are.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+
+from jaxops._src.backend import tracing
+from jaxops._src.backend.backends import KernelBackend
+from jaxops._src.backend.choice import Choice
+from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.target import Target
+from jaxops._src.backend.tracing import Flags, MappedAxes, Tangents, Types
+
+# Which arguments will be asked for their gradients. With None, a pass saves no residuals.
+Wanted = Flags | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """An `op.Split` with one entry for each array."""
+
+    args: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+    saved: tuple[int | None, ...] = ()
+    channel_groups: int | None = None
+
+    @property
+    def results(self) -> tuple[int | None, ...]:
+        """Those of the outputs and then of the residuals, in the primitive's order."""
+        return self.outputs + self.saved
+
+
+class Call(abc.ABC):
+    """A function of flat arguments, with a definition and faster ways to compute it."""
+
+    name: str
+    has_backward = False  # whether `backward` may be called
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    @abc.abstractmethod
+    def description(self) -> str:
+        """Tells it from other calls of its name, in the same words in every process."""
+
+    @abc.abstractmethod
+    def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
+        """The outputs in plain JAX, which can be differentiated any number of times."""
+
+    @abc.abstractmethod
+    def result_types(self, wanted: Wanted, args: Types) -> tuple[Types, Types]:
+        """Of the outputs and of the residuals. They do not depend on the implementation."""
+
+    @abc.abstractmethod
+    def choose(self, target: Target, args: Types, backward: bool = False) -> Choice:
+        """The implementation for one pass. It raises if the user named one that cannot run."""
+
+    @abc.abstractmethod
+    def kernels(self, target: Target, args: Types) -> tuple[KernelBackend, ...]:
+        """The back ends that `choose` might give for some shard of these arguments."""
+
+    @abc.abstractmethod
+    def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
+        """The ways in which the work can be divided among devices."""
+
+    @abc.abstractmethod
+    def forward(self, choice: Choice, wanted: Wanted, args: Arrays) -> tuple[Arrays, Arrays]:
+        """The outputs, and the residuals for the gradients that are wanted."""
+
+    def run(self, choice: Choice, wanted: Wanted, *args: jax.Array) -> Arrays:
+        """The outputs and then the residuals, under a name that profiles show."""
+        with jax.named_scope(self.name):
+            outputs, saved = self.forward(choice, wanted, args)
+        return outputs + saved
+
+    def backward(
+        self, choice: Choice, wanted: Flags, args: Arrays, saved: Arrays, cotangents: Tangents
+    ) -> Sequence[jax.Array]:
+        """The gradients that are wanted."""
+        raise NotImplementedError(f"{self.name} has no backward pass of its own")
+
+    def tangents(self, args: Sequence[jax.Array], tangents: Tangents) -> Sequence[jax.Array]:
+        """The tangents of the outputs."""
+        return tracing.partial_jvp(self.reference, args, tangents)[1]
+
+    def is_linear(self, moving: Flags) -> bool:
+        """Whether the first output is linear in these arguments."""
+        return False
+
+    def example_axes(self, wanted: Wanted, args: Types) -> Axes | None:
+        """The axes that `vmap` may fold its own into, if there are any."""
+        return None
+
+
+class Backward(Call):
+    """A call's backward pass. It takes the arguments, the residuals, and the nonzero cotangents."""
+
+    def __init__(self, call: Call, wanted: Flags, saved_count: int, nonzero: Flags) -> None:
+        self.name = f"{call.name}_backward"
+        self._call, self._wanted, self._nonzero = call, wanted, nonzero
+        self._args = slice(len(wanted))
+        self._saved = slice(len(wanted), len(wanted) + saved_count)
+        self._cotangents = slice(self._saved.stop, None)
+
+    @property
+    def description(self) -> str:
+        return f"backward({self._call.description}, {self._wanted}, {self._nonzero})"
+
+    def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
+        cotangents = tracing.scatter(args[self._cotangents], self._nonzero)
+        return tracing.partial_vjp(self._call.reference, args[self._args], self._wanted, cotangents)
+
+    def result_types(self, wanted: Wanted, args: Types) -> tuple[Types, Types]:
+        return tuple(tracing.select(args[self._args], self._wanted)), ()
+
+    def choose(self, target: Target, args: Types, backward: bool = False) -> Choice:
+        if target.devices > 1 and self._reads_sums(args):
+            return Choice.xla(target, "it only scales gradients that the forward pass formed")
+        return self._call.choose(target, args[self._args], backward=True)
+
+    def kernels(self, target: Target, args: Types) -> tuple[KernelBackend, ...]:
+        return () if self._reads_sums(args) else self._call.kernels(target, args[self._args])
+
+    def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
+        # A gradient lies as its argument does, so that of an argument which all parts share is a
+        # sum over them. In the same way, all parts share the cotangent of an output that is a sum.
+        return tuple(
+            Axes(
+                args=(*each.args, *each.saved, *tracing.select(each.outputs, self._nonzero)),
+                outputs=tuple(tracing.select(each.args, self._wanted)),
+                channel_groups=each.channel_groups,
+            )
+            for each in self._call.splits(self._wanted, args[self._args])
+        )
+
+    def forward(self, choice: Choice, wanted: Wanted, args: Arrays) -> tuple[Arrays, Arrays]:
+        cotangents = tracing.scatter(args[self._cotangents], self._nonzero)
+        gradients = self._call.backward(
+            choice, self._wanted, args[self._args], args[self._saved], cotangents
+        )
+        return tuple(gradients), ()
+
+    def _reads_sums(self, args: Types) -> bool:
+        """Whether a residual is already a sum over devices, which must not be summed again."""
+        return any(None in each.saved for each in self._call.splits(self._wanted, args[self._args]))
+
+
+class Mapped(Call):
+    """`vmap` of a call. Every result has the mapped axis first."""
+
+    def __init__(self, call: Call, axes: MappedAxes) -> None:
+        self.name, self.has_backward = call.name, call.has_backward
+        self._call, self._axes = call, axes
+
+    @property
+    def description(self) -> str:
+        return f"vmap({self._call.description}, {self._axes})"
+
+    def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
+        return jax.vmap(self._call.reference, self._axes)(*args)
+
+    def result_types(self, wanted: Wanted, args: Types) -> tuple[Types, Types]:
+        size = args[self._axes.index(0)].shape[0]
+        outputs, saved = self._call.result_types(wanted, self._of_one(args))
+        return tracing.stacked(size, outputs), tracing.stacked(size, saved)
+
+    def choose(self, target: Target, args: Types, backward: bool = False) -> Choice:
+        return self._call.choose(target, self._of_one(args), backward)
+
+    def kernels(self, target: Target, args: Types) -> tuple[KernelBackend, ...]:
+        return self._call.kernels(target, self._of_one(args))
+
+    def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
+        def shifted(axis: int | None, mapped: int | None = 0) -> int | None:
+            return axis if axis is None or mapped is None else axis + 1
+
+        outputs, saved = self.result_types(wanted, args)
+        inner = (
+            Axes(
+                tuple(map(shifted, each.args, self._axes)),
+                tuple(map(shifted, each.outputs)),
+                tuple(map(shifted, each.saved)),
+                each.channel_groups,
+            )
+            for each in self._call.splits(wanted, self._of_one(args))
+        )
+        return Axes(self._axes, (0,) * len(outputs), (0,) * len(saved)), *inner
+
+    def forward(self, choice: Choice, wanted: Wanted, args: Arrays) -> tuple[Arrays, Arrays]:
+        return jax.vmap(functools.partial(self._call.forward, choice, wanted), (self._axes,))(args)
+
+    def backward(
+        self, choice: Choice, wanted: Flags, args: Arrays, saved: Arrays, cotangents: Tangents
+    ) -> Sequence[jax.Array]:
+        one = functools.partial(self._call.backward, choice, wanted)
+        gradients = jax.vmap(one, (self._axes, 0, 0))(args, saved, cotangents)
+        return tracing.sum_unmapped(gradients, tracing.select(self._axes, wanted))
+
+    def is_linear(self, moving: Flags) -> bool:
+        return self._call.is_linear(moving)
+
+    def _of_one(self, args: Types) -> Types:
+        return tracing.unmapped(args, self._axes)
+
+
+# JAX's caches compare a primitive's parameters, and calls compare by identity. So the same
+# request must give the same object.
+backward_of = functools.lru_cache(maxsize=1024)(Backward)
+mapped = functools.lru_cache(maxsize=1024)(Mapped)
