@@ -1,10 +1,11 @@
-"""Convolution with bias and ReLU: jaxops, lax, and PyTorch with channels last."""
+"""Convolution with bias and activation: jaxops, lax, and PyTorch with channels last."""
 
 import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops
@@ -13,7 +14,7 @@ from benchmarks.contenders import Contender, Job, random
 
 
 class Conv(NamedTuple):
-    """With bias and ReLU. A transposed one reads `inputs` channels at `size`, like the others."""
+    """With a bias. A transposed one reads `inputs` channels at `size`, like the others."""
 
     batch: int
     size: tuple[int, ...]
@@ -26,6 +27,9 @@ class Conv(NamedTuple):
     transposed: bool = False
     channels_first: bool = False
     in_scan: bool = False
+    causal: bool = False
+    activation: str | None = "relu"
+    dtype: str = "float32"
 
     def jobs(self) -> list[Job]:
         return jobs(self)
@@ -48,6 +52,10 @@ FAMILIES = {
         "depthwise 7x7 B8 28x28 192": Conv(8, (28, 28), 192, 192, 7, groups=192),
         "32 groups 3x3 B8 28x28 256": Conv(8, (28, 28), 256, 256, 3, groups=32),
         "depthwise 5x5/2 B1 57x43 72": Conv(1, (57, 43), 72, 72, 5, stride=2, groups=72),
+        "depthwise causal 4 SiLU B2 2048 512": Conv(
+            2, (2048,), 512, 512, 4, groups=512, causal=True, activation="silu"
+        ),
+        "depthwise 31 B8 500 256": Conv(8, (500,), 256, 256, 31, groups=256, activation=None),
         "3 groups 3x3 B2 19x19 72>120": Conv(2, (19, 19), 72, 120, 3, groups=3),
     },
     "other-conv": {
@@ -66,7 +74,31 @@ FAMILIES = {
         ),
     },
 }
-GPU_FAMILIES = FAMILIES
+
+
+def _depthwise(batch: int, size: tuple[int, ...], channels: int, window: int, **more: Any) -> Conv:
+    options = {"dtype": "bfloat16", "activation": None, **more}
+    return Conv(batch, size, channels, channels, window, groups=channels, **options)
+
+
+GPU_FAMILIES = {
+    "depthwise-conv": {
+        "causal 4 SiLU B8 4096 2048 bf16": _depthwise(
+            8, (4096,), 2048, 4, causal=True, activation="silu"
+        ),
+        "31 B128 1000 512 bf16": _depthwise(128, (1000,), 512, 31),
+        "3x3 ReLU B128 56x56 144 bf16": _depthwise(128, (56, 56), 144, 3, activation="relu"),
+        "7x7 B256 28x28 192 bf16": _depthwise(256, (28, 28), 192, 7),
+        "7x7 B256 28x28 192": _depthwise(256, (28, 28), 192, 7, dtype="float32"),
+        "first 5x5/2 SiLU B32 56x56 144 bf16": _depthwise(
+            32, (56, 56), 144, 5, stride=2, activation="silu", channels_first=True
+        ),
+    },
+    "dense-conv": {
+        "7x7/2 B128 224x224 3>64 bf16": Conv(128, (224, 224), 3, 64, 7, 2, dtype="bfloat16"),
+        "3x3 B64 28x28 128>128 bf16": Conv(64, (28, 28), 128, 128, 3, dtype="bfloat16"),
+    },
+}
 
 
 def jobs(shape: Conv) -> list[Job]:
@@ -76,8 +108,11 @@ def jobs(shape: Conv) -> list[Job]:
     x, bias = random(0, shape.batch, shape.inputs, *shape.size), random(1, shape.outputs)
     scale = (shape.window**rank * shape.inputs / groups) ** -0.5
     kernel = random(2, pair[0], pair[1] // groups, *[shape.window] * rank, scale=scale)
+    if shape.dtype != "float32" and shape.activation == "relu":
+        bias *= 0  # The peers round before they add it, which would move the ReLU's kink.
+    x, kernel, bias = (each.astype(jnp.dtype(shape.dtype)) for each in (x, kernel, bias))
     y = jax.eval_shape(_layer(shape._replace(channels_first=True), None), x, kernel, bias)
-    dy = random(3, *y.shape)
+    dy = random(3, *y.shape).astype(y.dtype)
     flops = (
         2 * kernel.size * shape.batch * math.prod(shape.size if shape.transposed else y.shape[2:])
     )
@@ -90,11 +125,12 @@ def jobs(shape: Conv) -> list[Job]:
             "PyTorch": functools.partial(_torch, *data),
         }
         if not shape.in_scan:  # where lax takes minutes
-            builders["lax"] = functools.partial(_jax, "reference", *data)
+            builders["lax"] = functools.partial(_jax, "lax", *data)
         moved = x.nbytes + kernel.nbytes + dy.nbytes
+        rivals = ("PyTorch",) if contenders.on_cpu() else ("PyTorch", "lax")
         if train:  # a sum within rounding of 0 may fall on either side of the ReLU
-            return Job("train", builders, ("PyTorch",), 3 * flops, 3 * moved, tolerance=1e-2)
-        return Job("forward", builders, ("PyTorch",), flops, moved)
+            return Job("train", builders, rivals, 3 * flops, 3 * moved, tolerance=1e-2)
+        return Job("forward", builders, rivals, flops, moved)
 
     return [job(False), job(True)]
 
@@ -110,14 +146,40 @@ def _options(shape: Conv) -> dict[str, int]:
 
 
 def _layer(shape: Conv, implementation: str | None) -> Any:
-    """The reference is `lax.conv_general_dilated`, a bias and `jax.nn.relu`, left to autodiff."""
+    if implementation == "lax":
+        return functools.partial(_lax, shape)
     return functools.partial(
         jaxops.conv_transpose if shape.transposed else jaxops.conv,
-        activation="relu",
+        activation=shape.activation,
         channels_first=shape.channels_first,
         implementation=implementation,
-        **_options(shape),
+        **_options(shape) | ({"padding": "CAUSAL"} if shape.causal else {}),
     )
+
+
+def _lax(shape: Conv, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """What one would write without jaxops, left to autodiff."""
+    rank, first, reach = len(shape.size), shape.channels_first, (shape.window - 1) * shape.dilation
+    space, pad = "DHW"[:rank], _options(shape)["padding"]
+    numbers = (
+        (f"NC{space}", f"OI{space}", f"NC{space}")
+        if first
+        else (f"N{space}C", f"{space}IO", f"N{space}C")
+    )
+    strides, options = (
+        (shape.stride,) * rank,
+        {"rhs_dilation": (shape.dilation,) * rank, "dimension_numbers": numbers},
+    )
+    if shape.transposed:
+        padding = [(reach - pad, reach - pad)] * rank
+        y = jax.lax.conv_transpose(x, kernel, strides, padding, transpose_kernel=True, **options)
+    else:
+        padding = [(reach, 0) if shape.causal else (pad, pad)] * rank
+        y = jax.lax.conv_general_dilated(
+            x, kernel, strides, padding, feature_group_count=shape.groups, **options
+        )
+    y += jax.lax.broadcast_in_dim(bias, y.shape, (1 if first else rank + 1,))
+    return getattr(jax.nn, shape.activation)(y) if shape.activation else y
 
 
 def _jax(name: Any, shape: Conv, x: Any, kernel: Any, bias: Any, dy: Any) -> Contender:
@@ -157,7 +219,14 @@ def _torch(torch: Any, tensor: Any, shape: Conv, x: Any, kernel: Any, bias: Any,
     args = [*(tensor(each).to(memory_format=layout) for each in (x, kernel)), tensor(bias)]
 
     def forward() -> Any:
-        return conv(*args, **_options(shape)).relu_()
+        if shape.causal:  # As Mamba does it: pad both ends, and drop the outputs past the last.
+            padding = (shape.window - 1) * shape.dilation
+            y = conv(*args, **_options(shape) | {"padding": padding})[..., :-padding]
+        else:
+            y = conv(*args, **_options(shape))
+        if shape.activation == "relu":
+            return y.relu_()
+        return getattr(torch.nn.functional, shape.activation)(y) if shape.activation else y
 
     if dy is None:
         return contenders.from_torch(torch, torch.inference_mode()(lambda: [forward()]))

@@ -43,14 +43,11 @@ def slower(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
         return "the config describes a cuDNN call"
     if args.kernel.size // spec.geometry.taps < _FEWEST_CHANNELS:
         return "so few channels would scatter its reads"
-    # Otherwise XLA puts the same transposes around cuDNN's call as we need around ours.
-    if (
-        spec.channels_first
-        and args.x.dtype == jnp.float32
-        and target.gpu
-        and target.gpu.capability < 90
-    ):
-        return "cuDNN reads channels-first float32 in place on this GPU"
+    # In every other case XLA puts the same two transposes around cuDNN's call as around ours.
+    in_place = args.x.dtype == jnp.float32 or len(spec.geometry.dims) == 1
+    older = target.gpu is not None and target.gpu.capability < 90
+    if spec.channels_first and older and in_place and spec.geometry.taps <= 9:
+        return "on this GPU two transposes would cost more than so small a window does"
     return None
 
 

@@ -14,9 +14,10 @@ from jaxops._src.conv.spec import ConvArgs, ConvSpec
 from jaxops._src.cuda import translate
 from jaxops._src.cuda.kernel import TYPES, Kernel
 
-MOST_TAPS = 128  # A thread holds a weight or a gradient for each, and has 255 registers.
+MOST_TAPS = 81  # A thread holds a weight or a gradient for each, and has 255 registers.
 MOST_TAPS_AT_ONCE = 25  # Up to here it can hold both.
 
+_MOST_TAPS_IN_PAIRS = 56  # Beyond this, a thread has room for only one channel.
 _THREADS = 128
 _WIDEST_ACCESS = 16  # bytes
 
@@ -37,6 +38,10 @@ _SHORT_LINE = Tiling(4, 1, 16, 2**20), Tiling(4, 1, 8, 512)
 _LONG_LINE = Tiling(2, 1, 16, 4096), Tiling(2, 1, 32, 1024)
 _SMALL_PLANE = Tiling(4, 2, 4, 1024), Tiling(8, 2, 2, 512)
 _LARGE_PLANE = Tiling(2, 4, 4, 4096), Tiling(2, 4, 7, 512)
+# With gradients, the fastest of those timed that leave registers to spare.
+_CROWDED_LINE = Tiling(2, 1, 16, 1024)
+_CROWDED_SMALL_PLANE = Tiling(2, 4, 4, 1024)
+_CROWDED_LARGE_PLANE = Tiling(2, 4, 4, 256)
 
 
 def depthwise(
@@ -51,7 +56,7 @@ def depthwise(
     given = (Dim(1, 1), *geometry.dims)[-2:]
     dims = (Dim(1, 1), *(geometry.adjoint if spec.transposed else geometry).dims)[-2:]
     gaps = tuple(dim.stride if spec.transposed else 1 for dim in given)
-    tiling = _tiling(spec, args, dims, gradients)
+    tiling = _tiling(spec, args, dims, gpu, gradients)
     axes = list(map(_axis, dims, gaps, (tiling.height, tiling.width)))
     tiles = batch * math.prod(axis["tile_count"] for axis in axes)
     runs = channels // tiling.lanes
@@ -65,6 +70,8 @@ def depthwise(
         "kBackward": cotangent is not None,
         "kGradients": gradients,
         "kActivated": not spec.activation.is_identity,
+        # Eight lanes of weights and of gradients would spill, so the weights stay in the cache.
+        "kReloads": gradients and tiling.lanes == 8,
         "kFlipped": spec.transposed,
         "kBatch": batch,
         "kChannels": channels,
@@ -92,19 +99,31 @@ def depthwise(
     return Kernel(name, "conv/depthwise.cu", constants, grid, _THREADS, functions=functions)
 
 
-def _tiling(spec: ConvSpec, args: ConvArgs, dims: tuple[Dim, ...], gradients: bool) -> Tiling:
-    """The measured tiling of the nearest kind, shrunk where this call needs more registers."""
-    taps = spec.geometry.taps
-    if dims[0].window == 1:
-        lanes, height, width, threads = (_SHORT_LINE if taps <= 8 else _LONG_LINE)[gradients]
+def _tiling(
+    spec: ConvSpec, args: ConvArgs, dims: tuple[Dim, ...], gpu: Gpu, gradients: bool
+) -> Tiling:
+    """The measured tiling of the nearest kind, or a smaller one where that would spill."""
+    taps, size = spec.geometry.taps, args.x.dtype.itemsize
+    strided = max(dim.stride for dim in dims) > 1
+    # Such a thread holds more than those that were timed with the largest tiles.
+    crowded = gradients and (
+        strided or not spec.activation.is_identity or args.source.segments is not None
+    )
+    if dims[0].window == 1 and taps <= 8:
+        tiling = _SHORT_LINE[gradients]
+    elif dims[0].window == 1:
+        tiling = _CROWDED_LINE if crowded else _LONG_LINE[gradients]
+    elif taps <= 9:
+        # The compiler for Blackwell spills the fastest tiling, and so does a stride.
+        spills = gradients and size == 2 and (strided or gpu.capability >= 100)
+        tiling = _CROWDED_SMALL_PLANE if spills else _SMALL_PLANE[gradients]
     else:
-        lanes, height, width, threads = (_SMALL_PLANE if taps <= 9 else _LARGE_PLANE)[gradients]
-    return Tiling(_lanes(lanes, args, taps), height, width, threads)
-
-
-def _lanes(lanes: int, args: ConvArgs, taps: int) -> int:
-    lanes = min(lanes, _WIDEST_ACCESS // args.x.dtype.itemsize) if taps <= 56 else 1
-    return math.gcd(lanes, args.x.shape[-1])
+        spills = crowded or (gradients and size == 4)
+        tiling = _CROWDED_LARGE_PLANE if spills else _LARGE_PLANE[gradients]
+        if strided and taps > MOST_TAPS_AT_ONCE:
+            tiling = tiling._replace(height=2)
+    lanes = min(tiling.lanes, _WIDEST_ACCESS // size) if taps <= _MOST_TAPS_IN_PAIRS else 1
+    return tiling._replace(lanes=math.gcd(lanes, args.x.shape[-1]))
 
 
 def _axis(dim: Dim, gaps: int, most: int) -> dict[str, int]:

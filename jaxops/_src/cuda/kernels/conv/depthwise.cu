@@ -105,16 +105,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (share >= kShares) return;
 
   PerTap weight = {}, gradient = {};
-  if constexpr (kSums) {
+  const auto load_weights = [&](int run) {
     unrolled<kTaps>([&](int k) {
       const Values<kKernelType> tap = taps[(i64)stored_at(k) * kRuns + run];
       unrolled<kLanes>([&](int l) { weight[k][l] = kScale * tap[l]; });
     });
-    if constexpr (kHasBias) {
-      const Values<kBiasType> own = bias[run];
-      unrolled<kLanes>([&](int l) { weight[kTaps][l] = own[l]; });
-    }
-  }
+    const Values<kBiasType> own = kHasBias ? bias[run] : Values<kBiasType>{};
+    unrolled<kLanes>([&](int l) { weight[kTaps][l] = own[l]; });
+  };
+  if constexpr (kSums && !kReloads) load_weights(run);
 
 #pragma unroll 1
   for (int index = share; index < kBatch * Down::kTiles * Across::kTiles; index += kShares) {
@@ -129,6 +128,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
     PerResult z = {};
     if constexpr (kSums) {
+      if constexpr (kReloads) {
+        // The addend is 0. It is hidden, or the compiler would hold the weights after all.
+        u32 hidden = index;
+        forget(hidden);
+        load_weights(run + (hidden >> 31));
+      }
       each<Down::kTile, Across::kTile>([&](int r, int c) {
         Values<kSideType> added = {};
         if (kHasSide && tile.is_live(r, c)) added = side[tile.side(r, c)];
