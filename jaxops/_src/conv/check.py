@@ -12,7 +12,7 @@ from jaxops._src.selfcheck import Check, random
 def checks() -> list[Check]:
     """A small call of each kernel, and of each way in which the depthwise one is tiled."""
     dense = random("float32", 2, 9, 10, 24), random("float32", 3, 3, 24, 20, scale=0.1)
-    rows = {"lengths": np.int32([45, 0, 19]), "resets": np.arange(135).reshape(3, 45) % 11 == 0}
+    rows = {"lengths": np.array([45, 0, 19]), "resets": np.arange(135).reshape(3, 45) % 11 == 0}
     causal = functools.partial(conv, padding="CAUSAL", activation="silu", **rows)
     same = functools.partial(conv, activation="tanh")
     return [

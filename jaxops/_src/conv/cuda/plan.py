@@ -120,7 +120,8 @@ def _tiling(
     else:
         spills = crowded or (gradients and size == 4)
         tiling = _CROWDED_LARGE_PLANE if spills else _LARGE_PLANE[gradients]
-        if strided and taps > MOST_TAPS_AT_ONCE:
+        at_once = gradients and not spec.activation.is_identity
+        if strided and (taps > MOST_TAPS_AT_ONCE or (at_once and gpu.capability >= 100)):
             tiling = tiling._replace(height=2)
     lanes = min(tiling.lanes, _WIDEST_ACCESS // size) if taps <= _MOST_TAPS_IN_PAIRS else 1
     return tiling._replace(lanes=math.gcd(lanes, args.x.shape[-1]))
