@@ -134,8 +134,8 @@ def test_any_number_of_tokens_may_count(implementation, options):
     args, labels = layer(rng, (601,), 24, 1201), rng.integers(0, 1201, 601)
     plain = {name: options[name] for name in {"reduction", "return_aux"} & set(options)}
 
-    @functools.partial(jax.jit, static_argnums=1)
-    def run(weights, implementation):
+    @functools.partial(jax.jit, static_argnums=2)
+    def run(args, weights, implementation):
         def total(*args):
             given = plain if implementation == "reference" else options
             found = loss(*args, labels, weights=weights, implementation=implementation, **given)
@@ -145,7 +145,7 @@ def test_any_number_of_tokens_may_count(implementation, options):
 
     for count in (0, 1, 48, 49, 150, 209, 500, 601):
         weights = rng.permutation(601) < count
-        assert_close(run(weights, implementation), run(weights, "reference"), 3e-5)
+        assert_close(run(args, weights, implementation), run(args, weights, "reference"), 3e-5)
 
 
 def test_tokens_that_do_not_count_are_not_computed():

@@ -37,23 +37,25 @@ def residuals(spec: LossSpec, targets: Targets) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(targets.weight.shape, targets.weight.dtype)] * count(spec, targets)
 
 
-def measure(spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile) -> Moments:
-    """The moments of a tile. Comparing with an index, not gathering, suits sharded classes."""
+def measure(
+    spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile, on_cpu: bool = False
+) -> Moments:
+    """The moments of a tile. `on_cpu` needs a tile that has every class."""
     z = _capped(spec, logits, targets, tile)
     peak = jnp.maximum(z.max(tile.axis), jnp.finfo(z.dtype).min)
-    below = jnp.expand_dims(peak, tile.axis) - z
+    left_out, terms = _terms(z, peak, targets, tile)
+    rest = terms.sum(tile.axis)
     if targets.soft:
-        left_out, picked = below == 0, peak
-        ties = left_out.sum(tile.axis, dtype=z.dtype) - 1
+        picked, rest = peak, rest + (left_out.sum(tile.axis, dtype=z.dtype) - 1)
+    elif on_cpu:  # there, XLA writes out whatever it sums
+        labels = jnp.expand_dims(targets.labels, tile.axis)
+        picked = jnp.take_along_axis(z, labels, tile.axis, mode="clip").squeeze(tile.axis)
     else:
-        left_out, ties = tile.columns == jnp.expand_dims(targets.labels, tile.axis), None
         picked = jnp.where(left_out, z, 0).sum(tile.axis)
-    rest = jnp.where(left_out, 0, jnp.exp(-below)).sum(tile.axis)
-    rest = rest if ties is None else rest + ties
     if count(spec, targets) == 3:
         return Moments(peak, rest, picked)
     q = jnp.broadcast_to(_spread(spec, targets, tile), z.shape)
-    gap = jnp.where(q == 0, 0, q * below).sum(tile.axis)
+    gap = jnp.where(q == 0, 0, q * (jnp.expand_dims(peak, tile.axis) - z)).sum(tile.axis)
     return Moments(peak, rest, picked, gap, q.sum(tile.axis))
 
 
@@ -98,9 +100,17 @@ def loss_cotangent(cotangents: Cotangents) -> jax.Array | None:
 
 
 def gradient(
-    spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile, moments: Moments
+    spec: LossSpec,
+    logits: jax.Array,
+    targets: Targets,
+    tile: Tile,
+    moments: Moments,
+    reuse: bool = False,
 ) -> jax.Array:
-    """The gradient of the summed loss for a tile, given the moments over all classes."""
+    """The gradient of the summed loss for a tile, given the moments over all classes.
+
+    With `reuse`, it is made from the very terms that `measure` summed, so that XLA keeps those.
+    """
 
     def column(value: jax.Array) -> jax.Array:
         return jnp.expand_dims(value, tile.axis)
@@ -111,7 +121,12 @@ def gradient(
     on_all = jnp.zeros_like(total) if moments.mass is None else targets.weight * moments.mass
     if spec.z_loss:
         on_all += 2 * spec.z_loss * targets.label_weight * (moments.peak + _log_sum(moments))
-    result = jnp.exp(z - column(moments.peak)) * column((on_label + on_all) / total)
+    if reuse:
+        left_out, terms = _terms(z, moments.peak, targets, tile)
+        terms = jnp.where(left_out, 1, terms) if targets.soft else terms
+    else:
+        terms = jnp.exp(-(column(moments.peak) - z))
+    result = terms * column((on_label + on_all) / total)
     if not targets.soft:
         exact = (on_all * at_label - on_label * moments.rest) / total  # p - 1 would cancel
         result = jnp.where(tile.columns == column(targets.labels), column(exact), result)
@@ -128,6 +143,18 @@ def scaled(targets: Targets, cotangent: jax.Array) -> Targets:
         for each in (targets.weight, targets.label_weight)
     )
     return targets._replace(weight=weight, label_weight=label_weight)
+
+
+def _terms(
+    z: jax.Array, peak: jax.Array, targets: Targets, tile: Tile
+) -> tuple[jax.Array, jax.Array]:
+    """Which classes `rest` leaves out, and its terms."""
+    above = z - jnp.expand_dims(peak, tile.axis)
+    if targets.soft:
+        left_out = above == 0
+    else:
+        left_out = tile.columns == jnp.expand_dims(targets.labels, tile.axis)
+    return left_out, jnp.where(left_out, 0, jnp.exp(above))
 
 
 def _log_sum(moments: Moments) -> jax.Array:

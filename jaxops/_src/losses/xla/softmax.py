@@ -29,8 +29,9 @@ def cross_entropy(
 ) -> tuple[Moments, jax.Array | None]:
     """See `rows.CrossEntropyPass`. XLA finds for itself which buffers it may reuse."""
     tile = Tile.whole(args.logits, spec.axis, args.targets.class_weights, padding)
-    found = moments.measure(spec, *args, tile)
-    return found, None if gradient is None else moments.gradient(spec, *args, tile, found)
+    on_cpu = target.platform == "cpu"
+    found = moments.measure(spec, *args, tile, on_cpu)
+    return found, None if gradient is None else moments.gradient(spec, *args, tile, found, on_cpu)
 
 
 ROWS = RowPasses(cross_entropy, normaliser.normalise)
@@ -41,7 +42,8 @@ def forward(
 ) -> tuple[Arrays, Arrays]:
     size = args.logits.size
     large = isinstance(size, int) and size > _CACHED_LOGITS
-    if large and (target.platform, target.devices) == ("cpu", 1):
+    kept = wanted is not None and wanted.logits and _keeps_terms(target, args)
+    if large and not kept and (target.platform, target.devices) == ("cpu", 1):
         found = _moments_in_cache(spec, target, args)
     else:
         found, _ = cross_entropy(spec, target, args, None)
@@ -60,8 +62,16 @@ def backward(
         return None
     targets = moments.scaled(args.targets, cotangent)
     tile = Tile.whole(args.logits, spec.axis, targets.class_weights)
-    gradient = moments.gradient(spec, args.logits, targets, tile, Moments(*saved))
+    gradient = moments.gradient(
+        spec, args.logits, targets, tile, Moments(*saved), _keeps_terms(target, args)
+    )
     return LogitsArgs._make([gradient, None])
+
+
+def _keeps_terms(target: Target, args: LogitsArgs) -> bool:
+    """On a CPU, `exp` is most of the cost, and its results can wait in the gradient's memory."""
+    fit = args.logits.dtype == args.targets.weight.dtype
+    return target.platform == "cpu" and (fit or target.devices > 1)
 
 
 def _moments_in_cache(spec: LossSpec, target: Target, args: LogitsArgs) -> Moments:
