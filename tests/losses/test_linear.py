@@ -204,7 +204,8 @@ def test_scratch_stays_within_the_limit(mebibytes, dtype, reduction):
 
 
 def test_the_limit_has_no_term_in_the_classes():
-    assert scratch(64, 8, 10**6, memory_limit=2**20, ignore_index=-1) <= 2**20
+    options = {"label_smoothing": 0.1, "soft_cap": 30, "transposed": True, "ignore_index": -1}
+    assert scratch(64, 8, 10**6, tied=True, memory_limit=2**20, **options) <= 2**20
 
 
 @pytest.mark.parametrize("mebibytes", [6, 60])

@@ -193,6 +193,8 @@ def test_tokens_and_vocabulary_both_sharded(axis_type, limit):
     (x, kernel, _), labels = layer(rng, (120,), 4, 1208), rng.integers(0, 1208, (120, 2))
     args = x, kernel, x[::-1], np.float32(1.3), labels, rng.random(120) < 0.5
     train = jax.value_and_grad(functools.partial(both, memory_limit=limit, transposed=True), (0, 1))
+    if jax.device_count() < 8:
+        pytest.skip("it needs eight devices")
     mesh = jax.make_mesh((2, 4), ("data", "model"), (axis_type,) * 2)
     specs = P("data"), P(None, "model"), P("data"), P(), P("data"), P("data")
     placed = jax.device_put(args, tuple(NamedSharding(mesh, each) for each in specs))

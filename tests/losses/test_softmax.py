@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests.losses import oracle
@@ -283,6 +285,35 @@ def test_no_float32_copy_of_half_precision_logits(dtype, axis):
     compiled = train.lower(logits, labels).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < logits.nbytes / 2
     assert_close(compiled(logits, labels)[0], oracle.cross_entropy(logits, labels, axis)[0])
+
+
+@pytest.mark.parametrize(
+    ("axis", "soft", "options", "spec"),
+    [
+        (1, False, {"z_loss": 0.01}, P(None, "x")),
+        (1, False, {"reduction": "none"}, P("x")),
+        (2, False, {"label_smoothing": 0.1, "soft_cap": 5.0}, P()),
+        (1, True, {}, P()),
+    ],
+)
+def test_many_logits_on_xla(axis, soft, options, spec):
+    """On a CPU they take another path than a few do, sharded or not."""
+    rng = np.random.default_rng(0)
+    logits, positions = normal(rng, 8, 96, 97, scale=3), (8, 193 - (96, 97)[axis - 1])
+    weights, labels = rng.random(positions) < 0.7, rng.integers(0, 96, positions)
+    logits = np.where(np.expand_dims(weights, axis), logits, np.nan)
+    labels = np.float32(rng.random(logits.shape)) if soft else labels
+
+    def train(logits, labels, implementation):
+        given = {"axis": axis, "weights": weights, "implementation": implementation, **options}
+        return jaxops.softmax_cross_entropy(logits, labels, **given).sum()
+
+    train = jax.jit(jax.value_and_grad(train), static_argnums=2)
+    mesh = jax.make_mesh((jax.device_count() if spec else 1,), ("x",), (AxisType.Auto,))
+    placed = jax.device_put(logits, NamedSharding(mesh, spec))
+    compiled = train.lower(placed, labels, "xla").compile()
+    assert_close(compiled(placed, labels), train(logits, labels, "reference"))
+    assert "all-gather" not in compiled.as_text()
 
 
 def test_unused_probabilities_cost_nothing():

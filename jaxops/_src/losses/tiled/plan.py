@@ -51,7 +51,7 @@ class Plan:
             if aligned or target.platform not in ("cpu", "any"):
                 padding = _padding(tiling, shards[1])
             tokens = min(most, _usual_tokens(tiling, target, total, usual, narrow))
-            call = _padded(call, padding)
+            call = _with_room(_padded(call, padding), target, 4)
             classes = call.classes
             tokens = _largest(lambda size: _fits(tiling, call, size, classes), tokens)
         rows = Axis.of(count, tokens, shards[0])
@@ -83,7 +83,7 @@ def _usual_tokens(tiling: Tiling, target: Target, count: int, usual: int, narrow
 
 def _some_classes(tiling: Tiling, target: Target, count: int, most: int) -> tuple[int, int]:
     """The tokens and classes of a tile that is as square as they allow."""
-    call = tiling.footprint
+    call = _with_room(tiling.footprint, target, 6)
     memory.check_limit(tiling, target)
     aside = memory.bit_copies(call, target)
     if tiling.shards is None and _reduces_once(tiling, target):
@@ -104,6 +104,12 @@ def _padding(tiling: Tiling, shards: int) -> int:
         return 0  # padding classes that are sharded would move them between devices
     fewest = min(_CPU_TOKENS, call.tokens)
     return padding if _fits(tiling, _padded(call, padding), fewest, call.classes + padding) else 0
+
+
+def _with_room(call: Footprint, target: Target, per_logit: int) -> Footprint:
+    """On a CPU each of a tile's sums is written out first, and every option adds a sum."""
+    least = per_logit if target.platform == "cpu" else 0
+    return dataclasses.replace(call, per_logit=max(call.per_logit, least))
 
 
 def _padded(call: Footprint, padding: int) -> Footprint:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxops._src.backend.op import Arrays, Cotangents
 from jaxops._src.losses.spec import LossSpec, Targets
@@ -38,16 +39,20 @@ def residuals(spec: LossSpec, targets: Targets) -> list[jax.ShapeDtypeStruct]:
 
 
 def measure(
-    spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile, on_cpu: bool = False
+    spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile, indexed: bool = False
 ) -> Moments:
-    """The moments of a tile. `on_cpu` needs a tile that has every class."""
+    """The moments of a tile.
+
+    The label is found by comparing each column with it, which XLA fuses into the sums on an
+    accelerator. In a tile that has every class it may be `indexed` instead.
+    """
     z = _capped(spec, logits, targets, tile)
     peak = jnp.maximum(z.max(tile.axis), jnp.finfo(z.dtype).min)
-    left_out, terms = _terms(z, peak, targets, tile)
+    left_out, terms = _terms(z, peak, targets, tile, indexed)
     rest = terms.sum(tile.axis)
     if targets.soft:
         picked, rest = peak, rest + (left_out.sum(tile.axis, dtype=z.dtype) - 1)
-    elif on_cpu:  # there, XLA writes out whatever it sums
+    elif indexed:
         labels = jnp.expand_dims(targets.labels, tile.axis)
         picked = jnp.take_along_axis(z, labels, tile.axis, mode="clip").squeeze(tile.axis)
     else:
@@ -105,35 +110,38 @@ def gradient(
     targets: Targets,
     tile: Tile,
     moments: Moments,
-    reuse: bool = False,
+    indexed: bool = False,
 ) -> jax.Array:
     """The gradient of the summed loss for a tile, given the moments over all classes.
 
-    With `reuse`, it is made from the very terms that `measure` summed, so that XLA keeps those.
+    If `indexed`, it is made from the very terms that `measure` summed, so that XLA keeps those.
     """
 
     def column(value: jax.Array) -> jax.Array:
         return jnp.expand_dims(value, tile.axis)
 
     z, at_label = _capped(spec, logits, targets, tile), jnp.exp(moments.picked - moments.peak)
-    total = moments.rest + at_label
+    total, counted = moments.rest + at_label, targets.weight != 0
     on_label = targets.label_weight * _label_share(spec, targets)
     on_all = jnp.zeros_like(total) if moments.mass is None else targets.weight * moments.mass
     if spec.z_loss:
         on_all += 2 * spec.z_loss * targets.label_weight * (moments.peak + _log_sum(moments))
-    if reuse:
-        left_out, terms = _terms(z, moments.peak, targets, tile)
+    if indexed:
+        left_out, terms = _terms(z, moments.peak, targets, tile, indexed)
         terms = jnp.where(left_out, 1, terms) if targets.soft else terms
     else:
         terms = jnp.exp(-(column(moments.peak) - z))
     result = terms * column((on_label + on_all) / total)
     if not targets.soft:
         exact = (on_all * at_label - on_label * moments.rest) / total  # p - 1 would cancel
+        if indexed and moments.mass is None and spec.soft_cap is None:
+            result = jnp.where(column(counted), result, 0)
+            return _put(result, jnp.where(counted, exact, 0), targets, tile)
         result = jnp.where(tile.columns == column(targets.labels), column(exact), result)
     if moments.mass is not None:
         result -= column(targets.weight) * _spread(spec, targets, tile)
     result = through_cap(result, z, spec.soft_cap)
-    return tile.masked(jnp.where(column(targets.weight != 0), result, 0), 0)
+    return tile.masked(jnp.where(column(counted), result, 0), 0)
 
 
 def scaled(targets: Targets, cotangent: jax.Array) -> Targets:
@@ -146,7 +154,7 @@ def scaled(targets: Targets, cotangent: jax.Array) -> Targets:
 
 
 def _terms(
-    z: jax.Array, peak: jax.Array, targets: Targets, tile: Tile
+    z: jax.Array, peak: jax.Array, targets: Targets, tile: Tile, indexed: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Which classes `rest` leaves out, and its terms."""
     above = z - jnp.expand_dims(peak, tile.axis)
@@ -154,7 +162,23 @@ def _terms(
         left_out = above == 0
     else:
         left_out = tile.columns == jnp.expand_dims(targets.labels, tile.axis)
+        if indexed:
+            return left_out, _put(jnp.exp(above), jnp.zeros_like(peak), targets, tile)
     return left_out, jnp.where(left_out, 0, jnp.exp(above))
+
+
+def _put(array: jax.Array, at_label: jax.Array, targets: Targets, tile: Tile) -> jax.Array:
+    """Sets the label's value. Unlike `jnp.put_along_axis`, this gathers no sharded positions."""
+
+    others = tuple(axis for axis in range(array.ndim) if axis != tile.axis)
+    numbers = lax.ScatterDimensionNumbers(
+        update_window_dims=(),
+        inserted_window_dims=(tile.axis,),
+        scatter_dims_to_operand_dims=(tile.axis,),
+        operand_batching_dims=others,
+        scatter_indices_batching_dims=tuple(range(len(others))),
+    )
+    return lax.scatter(array, targets.labels[..., None], at_label, numbers, unique_indices=True)
 
 
 def _log_sum(moments: Moments) -> jax.Array:

@@ -15,7 +15,7 @@ from jaxops._src.losses.windows import Axis, Window
 from jaxops._src.losses.xla import moments, normaliser
 from jaxops._src.losses.xla.moments import Moments
 
-_CACHED_LOGITS = 2**19
+_FEW_LOGITS, _CACHED_LOGITS = 2**16, 2**19
 
 
 def cross_entropy(
@@ -29,9 +29,9 @@ def cross_entropy(
 ) -> tuple[Moments, jax.Array | None]:
     """See `rows.CrossEntropyPass`. XLA finds for itself which buffers it may reuse."""
     tile = Tile.whole(args.logits, spec.axis, args.targets.class_weights, padding)
-    on_cpu = target.platform == "cpu"
-    found = moments.measure(spec, *args, tile, on_cpu)
-    return found, None if gradient is None else moments.gradient(spec, *args, tile, found, on_cpu)
+    indexed = _indexes(target, args)
+    found = moments.measure(spec, *args, tile, indexed)
+    return found, None if gradient is None else moments.gradient(spec, *args, tile, found, indexed)
 
 
 ROWS = RowPasses(cross_entropy, normaliser.normalise)
@@ -68,10 +68,16 @@ def backward(
     return LogitsArgs._make([gradient, None])
 
 
+def _indexes(target: Target, args: LogitsArgs) -> bool:
+    """On a CPU, comparing every column with the label takes as long as the rest of a pass."""
+    size = args.logits.size
+    return target.platform == "cpu" and isinstance(size, int) and size > _FEW_LOGITS
+
+
 def _keeps_terms(target: Target, args: LogitsArgs) -> bool:
     """On a CPU, `exp` is most of the cost, and its results can wait in the gradient's memory."""
     fit = args.logits.dtype == args.targets.weight.dtype
-    return target.platform == "cpu" and (fit or target.devices > 1)
+    return _indexes(target, args) and (fit or target.devices > 1)
 
 
 def _moments_in_cache(spec: LossSpec, target: Target, args: LogitsArgs) -> Moments:
