@@ -96,6 +96,7 @@ def test_no_product_sees_an_awkward_vocabulary(chip, implementation):
     assert len(products) == 3 and all("50304" in each for each in products)
 
 
+@pytest.mark.h100
 @pytest.mark.parametrize(("limit", "most"), [(None, 1400), (256 * 2**20, 256)])
 @pytest.mark.parametrize("name", ["log_probs", "divergence"])
 def test_post_training_scratch(chip, name, limit, most):
