@@ -56,6 +56,10 @@ FAMILIES = {
             2, (2048,), 512, 512, 4, groups=512, causal=True, activation="silu"
         ),
         "depthwise 31 B8 500 256": Conv(8, (500,), 256, 256, 31, groups=256, activation=None),
+        "depthwise 11x11 B4 256x256 3": Conv(4, (256, 256), 3, 3, 11, groups=3, activation=None),
+        "first depthwise 5x5 B4 256x256 3": Conv(
+            4, (256, 256), 3, 3, 5, groups=3, channels_first=True
+        ),
         "3 groups 3x3 B2 19x19 72>120": Conv(2, (19, 19), 72, 120, 3, groups=3),
     },
     "other-conv": {
@@ -63,10 +67,15 @@ FAMILIES = {
         "1-D transposed 16/8 B4 512 128>64": Conv(4, (512,), 128, 64, 16, 8, transposed=True),
         "1-D transposed 1024/256 B1 64 512>1": Conv(1, (64,), 512, 1, 1024, 256, transposed=True),
         "1-D 1024/256 B1 17152 1>512": Conv(1, (17152,), 1, 512, 1024, 256),
+        "1-D one frame B1 256>256": Conv(1, (1,), 256, 256, 3),
+        "3x3 B2 28x28 64>64 bf16": Conv(2, (28, 28), 64, 64, 3, dtype="bfloat16"),
         "3-D 3x3x3 B2 16x28x28 32>32": Conv(2, (16, 28, 28), 32, 32, 3),
         "first 3x3 B8 28x28 128>128": Conv(8, (28, 28), 128, 128, 3, channels_first=True),
         "first depthwise 3x3 B8 56x56 144": Conv(
             8, (56, 56), 144, 144, 3, groups=144, channels_first=True
+        ),
+        "first depthwise 7x7 B8 14x14 384": Conv(
+            8, (14, 14), 384, 384, 7, groups=384, channels_first=True
         ),
         "first 1-D B1 1024 1000>1000": Conv(1, (1024,), 1000, 1000, 3, channels_first=True),
         "first 1-D B1 1024 1000>1000 in scan": Conv(
@@ -128,9 +137,10 @@ def jobs(shape: Conv) -> list[Job]:
             builders["lax"] = functools.partial(_jax, "lax", *data)
         moved = x.nbytes + kernel.nbytes + dy.nbytes
         rivals = ("PyTorch",) if contenders.on_cpu() else ("PyTorch", "lax")
+        rounding = 1e-4 if shape.dtype == "float32" else 3e-2
         if train:  # a sum within rounding of 0 may fall on either side of the ReLU
-            return Job("train", builders, rivals, 3 * flops, 3 * moved, tolerance=1e-2)
-        return Job("forward", builders, rivals, flops, moved)
+            return Job("train", builders, rivals, 3 * flops, 3 * moved, max(rounding, 1e-2))
+        return Job("forward", builders, rivals, flops, moved, rounding)
 
     return [job(False), job(True)]
 

@@ -120,6 +120,8 @@ def test_activations(activation, implementation):
         ((2, 40, 24), (5, 24, 24), {"padding": [(4, 1)], "stride": 2}),
         ((2, 16, 16), (3, 16, 16), {"padding": [(4, 0)], "output_padding": 0}),
         ((2, 9, 12, 16), (3, 2, 16, 16), {"padding": [(2, 0), (0, 5)], "stride": (4, 1)}),
+        ((2, 45, 70, 3), (5, 4, 1, 3), {"groups": 3, "padding": [(7, 0), (1, 2)], "dilation": 2}),
+        ((2, 2500, 2), (9, 1, 2), {"groups": 2, "padding": [(11, 2)], "output_padding": 0}),
         ((1, 1000, 1), (300, 1, 70), {"stride": 64}),
         ((1, 7, 5), (70, 1, 5), {"stride": 32, "padding": 3, "output_padding": 2}),
     ],
@@ -198,6 +200,36 @@ def test_channels_first(implementation):
     y, gradients = outputs_and_gradients(run, (x, kernel, side), side)
     assert_close(y, exact(x, kernel, side))
     assert_gradients(exact, (x, kernel, side), side, gradients, 1e-5, rng)
+
+
+@pytest.mark.parametrize(
+    ("x", "window", "geometry"),
+    [
+        ((3, 5, 70, 67), (3, 4), {"padding": [(1, 4), (5, 0)]}),
+        ((2, 19, 37), (5,), {"padding": 1, "dilation": 2, "output_padding": 1}),
+    ],
+)
+def test_channels_first_depthwise(x, window, geometry, depthwise_implementation):
+    rng, geometry = np.random.default_rng(0), {"groups": x[1], **geometry}
+
+    def exact(x, kernel, bias):
+        z = oracle.conv(np.moveaxis(x, 1, -1), np.moveaxis(kernel, (0, 1), (-1, -2)), **geometry)
+        return np.moveaxis(np.tanh(z + bias), -1, 1)
+
+    args = normal(rng, *x), normal(rng, x[1], 1, *window, scale=0.3), normal(rng, x[1])
+    options = {"activation": "tanh", "implementation": depthwise_implementation, **geometry}
+    cotangent = normal(rng, *exact(*args).shape)
+    run = functools.partial(either, channels_first=True, **options)
+    y, gradients = outputs_and_gradients(run, args, cotangent)
+    assert_close(y, exact(*args))
+    assert_gradients(exact, args, cotangent, gradients, 2e-5, rng)
+
+
+def test_few_channels_are_activated_once(implementation):
+    rng, geometry = np.random.default_rng(0), {"groups": 3, "padding": 1}
+    x, kernel = normal(rng, 1, 3, 50, 3), normal(rng, 3, 3, 1, 3, scale=0.3)
+    for activation in ("leaky_relu", "sigmoid"):
+        check(rng, x, kernel, geometry, activation, implementation=implementation)
 
 
 def test_only_a_linear_convolution_has_a_transpose():

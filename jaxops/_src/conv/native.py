@@ -1,4 +1,4 @@
-"""The convolution on the C++ kernels (cpu/conv/). Channels last."""
+"""The convolution on the C++ kernels (cpu/conv/). Channels last, apart from `_has_planes`."""
 
 import dataclasses
 import functools
@@ -19,6 +19,9 @@ from jaxops._src.cpu import library
 _KINDS = {"none": 0, "leaky_relu": 2, "elu": 3, "sigmoid": 4, "tanh": 5}
 _KINDS |= {"silu": 6, "gelu_tanh": 7, "hardswish": 8}
 _FEWEST_TO_WIDEN = 256
+_WIDEST_IN_PLANES = 256  # Planes::kWidest
+_SHORTEST_ROW = 32  # Below this, two transposes cost less than the work per row.
+_FEW_FRAMES, _LARGE_KERNEL = 8, 4096
 
 
 def lacks(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
@@ -30,10 +33,28 @@ def lacks(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
 
 
 def slower(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
-    """Widening is a pass of its own here, where "xla" makes it part of the next."""
+    """The kernels first pack the weights and widen half precision, which a small call feels."""
+    dims = spec.geometry.dims
+    frames = len(dims) == 1 and not spec.transposed and args.x.shape[0] * dims[0].out <= _FEW_FRAMES
+    if frames and args.kernel.size >= _LARGE_KERNEL:
+        return "so few frames do not repay packing the kernel"
     if args.x.dtype != jnp.float32 and args.x.size * spec.geometry.taps < _FEWEST_TO_WIDEN:
         return f"converting so little {args.x.dtype} costs more than the kernel saves"
     return None
+
+
+def for_call(spec: ConvSpec, target: Target, args: ConvArgs) -> passes.Kernels:
+    """The steps for this call."""
+    return _CHANNELS_FIRST if _has_planes(spec, args) else _CHANNELS_LAST
+
+
+def _has_planes(spec: ConvSpec, args: ConvArgs) -> bool:
+    """Whether cpu/conv/planes.h can take a channels-first call as it lies, with rows that pay."""
+    dims = spec.geometry.dims
+    plain = all(dim.stride == 1 and dim.window * dim.dilation <= _WIDEST_IN_PLANES for dim in dims)
+    whole = all(each is None for each in (*args.source, *args.result))
+    depthwise = spec.channels_first and spec.group_sizes(args.kernel) == (1, 1)
+    return depthwise and plain and whole and len(dims) < 3 and dims[-1].out >= _SHORTEST_ROW
 
 
 def _widened(spec: ConvSpec, args: ConvArgs) -> jax.Array:
@@ -46,6 +67,8 @@ def _widened(spec: ConvSpec, args: ConvArgs) -> jax.Array:
 
 
 def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
+    if spec.channels_first:
+        return _call(spec, args, _sizes_as_planes(spec, args.x))
     geometry, x, kernel = spec.geometry, args.x, args.kernel
     channels = kernel.shape[-2] * geometry.groups, kernel.shape[-1]
 
@@ -65,24 +88,35 @@ def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
         each = bare_transposed(depthwise.geometry, x, kernel)
         total = functools.reduce(jnp.add, (each[..., at::copies] for at in range(copies)))
         return passes.epilogue(spec, total, args)
+    return _call(spec, args, _sizes(spec, x.shape[0], *channels))
+
+
+def _call(spec: ConvSpec, args: ConvArgs, sizes: dict[str, int]) -> jax.Array:
     constants = {
-        **_sizes(spec, x.shape[0], *channels),
+        **sizes,
         **_activation(spec.activation),
         "transposed": spec.transposed,
         "scale": spec.scale,
         "side_scale": spec.side_scale,
     }
     arguments = [*args[:4], *_sequences(args)]
-    y: jax.Array = library.call("conv", [spec.output_shape(x, kernel)], arguments, constants)[0]
+    y: jax.Array = library.call(
+        "conv", [spec.output_shape(args.x, args.kernel)], arguments, constants
+    )[0]
     return y
 
 
 def _kernel_gradient(spec: ConvSpec, args: ConvArgs, dz: jax.Array) -> jax.Array:
     x = args.x.astype(jnp.float32)
     image, features = (dz, x) if spec.transposed else (x, dz)
-    if copies := _small_multiplier(spec.geometry, image.shape[-1], features.shape[-1]):
+    copies = _small_multiplier(spec.geometry, image.shape[-1], features.shape[-1])
+    if copies and not spec.channels_first:
         spec, image = _with_groups(spec, features.shape[-1]), jnp.repeat(image, copies, -1)
-    sizes = _sizes(spec, image.shape[0], image.shape[-1], features.shape[-1])
+    sizes = (
+        _sizes_as_planes(spec, x)
+        if spec.channels_first
+        else _sizes(spec, image.shape[0], image.shape[-1], features.shape[-1])
+    )
     arguments = [image, features, *_sequences(args)]
     found: list[jax.Array] = library.call(
         "conv_kernel_gradient", [args.kernel.shape], arguments, sizes
@@ -123,16 +157,25 @@ def _epilogue_gradient(
     if y is not None and y.dtype != jnp.float32:  # XLA does this as it widens.
         dy, y = spec.activation.gradient_from_output(y, dy), None
     activation = _activation(Activation() if y is None else spec.activation)
-    results = [None if y is None else dy.shape, dy.shape[-1:]]
-    constants = {"pixels": math.prod(dy.shape[:-1]), "channels": dy.shape[-1], **activation}
+    pixels, channels = math.prod(dy.shape[:-1]), dy.shape[-1]
+    joined = (
+        math.gcd(pixels, 16) if channels < 8 else 1
+    )  # pixels, so that few channels fill vectors
+    results = [None if y is None else dy.shape, (joined * channels,)]
+    constants = {"pixels": pixels // joined, "channels": joined * channels, **activation}
     dz, dbias = library.call("conv_epilogue_gradient", results, [dy, y], constants)
-    return dy if dz is None else dz, dbias
+    return dy if dz is None else dz, dbias.reshape(joined, channels).sum(0)
 
 
 def _activation(activation: Activation) -> dict[str, float]:
     a, b = activation.bounds or (activation.parameter, 0.0)
     kind = 1 if activation.bounds else _KINDS[activation.name]
     return {"activation": kind, "activation_a": a, "activation_b": b}
+
+
+def _sizes_as_planes(spec: ConvSpec, x: jax.Array) -> dict[str, int]:
+    """Each channel as an image of its own."""
+    return _sizes(_with_groups(spec, 1), x.shape[0] * x.shape[1], 1, 1)
 
 
 def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> dict[str, int]:
@@ -149,4 +192,5 @@ def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> dict[str, i
     }
 
 
-KERNELS = passes.Kernels(_widened, _kernel_gradient, _epilogue_gradient, swap_axes=_swap_axes)
+_CHANNELS_LAST = passes.Kernels(_widened, _kernel_gradient, _epilogue_gradient, _swap_axes)
+_CHANNELS_FIRST = passes.Kernels(_widened, _kernel_gradient)

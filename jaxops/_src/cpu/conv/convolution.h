@@ -26,6 +26,7 @@ struct Convolution {
   bool exact;  // no algorithm that rounds more than the plain sum
   Dim dims[3];
   int64_t pitch = inputs;    // from one pixel of the image to the next
+  int64_t kernels = 1;       // With more, image n has kernel and bias n % kernels: see planes.h.
   Sequences source, result;  // of what the call reads and writes: for the transpose, the reverse
 
   explicit Convolution(Call& call)

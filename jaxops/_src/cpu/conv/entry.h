@@ -4,6 +4,7 @@
 #include "conv/depthwise.h"
 #include "conv/direct.h"
 #include "conv/merged_taps.h"
+#include "conv/planes.h"
 #include "conv/winograd.h"
 
 namespace jaxops::JAXOPS_ISA {
@@ -13,8 +14,23 @@ inline Activation activation_of(Call& call) {
           call.real("activation_a"), call.real("activation_b")};
 }
 
+// A buffer of `size` values holds one kernel, or else one for each channel of a channels-first
+// call.
+inline void count_kernels(Convolution& conv, int64_t size) {
+  if (conv.inputs > 1 || conv.outputs > 1 || size <= conv.taps()) return;
+  conv.kernels = size / conv.taps();
+  require(conv.batch % conv.kernels == 0, "the kernels do not divide the images");
+}
+
+// With a vector or less to a row, the kernels that put the channels along the lanes are as good.
+inline bool takes_planes(const Convolution& conv) {
+  require(conv.kernels == 1 || Planes::suits(conv), "this shape takes only one kernel");
+  return conv.kernels > 1 || (Planes::suits(conv) && conv.dims[2].out * conv.inputs > kLanes);
+}
+
 inline void convolve(const Pool& pool, const Convolution& conv, const Operands& operands) {
   const bool transposed = operands.transposed;
+  if (takes_planes(conv)) return planes_conv(pool, conv, operands);
   if (winograd::suits(conv) && winograd::convolve(pool, conv, operands)) return;
   if (!transposed && MergedTaps::suits(conv)) {
     const MergedTaps merged(pool, conv, operands.source);
@@ -37,11 +53,14 @@ inline void conv(Call& call) {
   const int64_t image = product({conv.image_pixels(), conv.inputs}),
                 features = product({conv.feature_pixels(), conv.outputs});
   const int64_t written = transposed ? image : features;
+  const float* source = call.argument({transposed ? features : image});
+  count_kernels(conv, call.next_argument_size());
   const Operands operands{
       transposed,
-      call.argument({transposed ? features : image}),
-      call.argument({conv.taps(), conv.group_inputs(), conv.outputs}),
-      {call.result({written}), call.argument({transposed ? conv.inputs : conv.outputs}, kOptional),
+      source,
+      call.argument({conv.kernels, conv.taps(), conv.group_inputs(), conv.outputs}),
+      {call.result({written}),
+       call.argument({conv.kernels, transposed ? conv.inputs : conv.outputs}, kOptional),
        call.argument({written}, kOptional), scale, side_scale, activation_of(call)}};
   conv.read_sequences(call, 4, transposed);
   if (written == 0) return;
@@ -58,9 +77,12 @@ inline void conv_kernel_gradient(Call& call) {
   Convolution conv(call);
   const float* image = call.argument({conv.image_pixels(), conv.inputs});
   const float* features = call.argument({conv.feature_pixels(), conv.outputs});
-  float* out = call.result({conv.taps(), conv.group_inputs(), conv.outputs});
+  count_kernels(conv, call.results.empty() ? 0 : call.results[0].size);
+  float* out = call.result({conv.kernels, conv.taps(), conv.group_inputs(), conv.outputs});
   conv.read_sequences(call, 2, false);
-  if (conv.image_pixels() == 0) return clear(out, conv.taps() * conv.group_inputs() * conv.outputs);
+  if (conv.image_pixels() == 0 || conv.feature_pixels() == 0)
+    return clear(out, call.results[0].size);
+  if (takes_planes(conv)) return planes_kernel_gradient(call.pool, conv, image, features, out);
   if (winograd::suits(conv) && winograd::kernel_gradient(call.pool, conv, image, features, out))
     return;
   if (MergedTaps::suits(conv)) {

@@ -9,15 +9,16 @@
 
 namespace jaxops::JAXOPS_ISA::winograd {
 
-// The 6 by 6 source pixels of one tile. Those in the padding, or 0 in every channel, are left out.
+// The 6 by 6 source pixels of one tile. Those in the padding are null, and blank ones may be.
 class Window {
  public:
   void set(const float* source, const int64_t* offsets, int64_t channels) {
     blank_ = 0;
-    for (int i = 0; i < 36; ++i) {
-      const float* pixel = offsets[i] < 0 ? nullptr : source + offsets[i];
-      pixels_[i] = pixel && any_nonzero(pixel, channels) ? pixel : nullptr;
-    }
+    for (int i = 0; i < 36; ++i) pixels_[i] = offsets[i] < 0 ? nullptr : source + offsets[i];
+    const auto counts = [&](int i) { return pixels_[i] && any_nonzero(pixels_[i], channels); };
+    // Every result's window holds one of the four in the middle, which settles most tiles.
+    if (counts(14) && counts(15) && counts(20) && counts(21)) return;
+    for (int i = 0; i < 36; ++i) pixels_[i] = counts(i) ? pixels_[i] : nullptr;
     for (int p = 0; p < 16; ++p) {
       bool blank = true;
       for (int tap = 0; tap < 9 && blank; ++tap) blank = !under(p, tap);
