@@ -57,8 +57,7 @@ def launches(text):
 
 def assert_two_kernels_and_no_loop(chip, compiled):
     text = compiled.as_text()
-    calls = re.findall(f'custom_call_target="{KERNEL_CALL[chip.name]}".*', text)
-    assert len([each for each in calls if "jaxops_unwritten" not in each]) == 2
+    assert text.count(f'custom_call_target="{KERNEL_CALL[chip.name]}"') == 2
     assert " while(" not in text
 
 

@@ -32,6 +32,8 @@ class Kernel:
         shared_bytes: Per block.
         together: Whether blocks that differ only in x wait for each other. There may then be no
             more blocks than the GPU has processors.
+        fills: Whether the launcher first sets every bit of the first result. XLA cannot be asked
+            to: it promises neither to keep a NaN's bits, nor to honour an alias.
         functions: C++ from `translate`, for the file to call.
     """
 
@@ -43,6 +45,7 @@ class Kernel:
     shared_bytes: int = 0
     together: bool = False
     functions: str = ""
+    fills: bool = False
 
     @property
     def symbol(self) -> str:
@@ -69,7 +72,8 @@ def launch(
     """Compiles the kernel for the target, and returns its results.
 
     None stands for a buffer that the kernel does not touch. `aliases` maps an argument's index
-    to that of a result which starts as that argument.
+    to that of a result which may share its memory. The kernel must still read the one and write
+    all of the other.
     """
     assert target.gpu
     with _REGISTERING:
@@ -81,6 +85,7 @@ def launch(
     digest = hashlib.sha256(b"%d %b" % (kernel.shared_bytes, image)).digest()
     x, y, z = map(np.int64, (*kernel.grid, 1, 1)[:3])
     unused = jax.ShapeDtypeStruct((0,), jnp.float32)
+    filled = results[0] if kernel.fills and results[0] is not None else unused
     call = jax.ffi.ffi_call(
         "jaxops_cuda",
         [unused if each is None else each for each in results],
@@ -100,6 +105,7 @@ def launch(
         blocks_z=z,
         threads=np.int64(kernel.threads),
         shared_bytes=np.int64(kernel.shared_bytes),
+        words_to_fill=np.int64(filled.size * filled.dtype.itemsize // 4),
         together=bool(kernel.together),
     )
     return list(found)

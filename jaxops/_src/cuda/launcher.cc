@@ -15,7 +15,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-constexpr int kNoDriver = -1;
+constexpr int kNoDriver = -1, kOutOfMemory = 2;
 constexpr int kSharedMemoryAttribute = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 // The attributes of a call, as `launch` in kernel.py gives them.
@@ -24,6 +24,7 @@ struct Launch {
   ffi::Span<const uint8_t> image;
   int64_t key;  // a digest of the image and of `shared_bytes`
   int64_t blocks_x, blocks_y, blocks_z, threads, shared_bytes;
+  int64_t words_to_fill;  // of the first result, with ones, before the launch
   bool together;
 };
 
@@ -56,9 +57,14 @@ class Driver {
     return 0;
   }
 
-  ffi::Error run(const Launch& launch, void* stream, std::vector<void*>& buffers) {
+  ffi::Error run(const Launch& launch, void* stream, std::vector<void*>& buffers,
+                 size_t first_result) {
     void* function;
     if (int code = load(launch, &function)) return failure(launch, "load", code);
+    if (launch.words_to_fill) {
+      const int code = fill_(buffers[first_result], ~0u, launch.words_to_fill, stream);
+      if (code) return failure(launch, "launch", code);
+    }
     // The pointers lie side by side, so a kernel may take them singly or as one struct.
     std::vector<void*> parameters;
     for (void*& buffer : buffers) parameters.push_back(&buffer);
@@ -86,9 +92,11 @@ class Driver {
   ffi::Error failure(const Launch& launch, const char* step, int code) const {
     const char* text = nullptr;
     if (code != kNoDriver) describe_(code, &text);
-    return ffi::Error::Internal("the CUDA kernel " + std::string(launch.name) + " failed to " +
-                                step + " (" + (text ? text : "no CUDA driver answered") +
-                                "). Set JAXOPS_DISABLE=cuda to run without jaxops' kernels");
+    return ffi::Error(
+        code == kOutOfMemory ? ffi::ErrorCode::kResourceExhausted : ffi::ErrorCode::kInternal,
+        "the CUDA kernel " + std::string(launch.name) + " failed to " + step + " (" +
+            (text ? text : "no CUDA driver answered") +
+            "). Set JAXOPS_DISABLE=cuda to run without jaxops' kernels");
   }
 
   void* const library_;
@@ -100,6 +108,7 @@ class Driver {
       symbol<decltype(find_function_)>("cuModuleGetFunction");
   const Entry<void*, int, int> set_attribute_ =
       symbol<decltype(set_attribute_)>("cuFuncSetAttribute");
+  const Entry<void*, unsigned, size_t, void*> fill_ = symbol<decltype(fill_)>("cuMemsetD32Async");
   const Start<void**> launch_ = symbol<decltype(launch_)>("cuLaunchKernel");
   const Start<> launch_together_ = symbol<decltype(launch_together_)>("cuLaunchCooperativeKernel");
   std::mutex mutex_;
@@ -134,20 +143,21 @@ ffi::Error preload(Launch launch, ffi::RemainingArgs, ffi::RemainingRets) {
 ffi::Error on_gpu(void* stream, Launch launch, ffi::RemainingArgs arguments,
                   ffi::RemainingRets results) {
   std::vector<void*> buffers = buffers_of(arguments, results);
-  return real_driver().run(launch, stream, buffers);
+  return real_driver().run(launch, stream, buffers, arguments.size());
 }
 
 ffi::Error on_cpu(Launch launch, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   std::vector<void*> buffers = buffers_of(arguments, results);
-  // A result that is not also an argument starts as NaN, so that a missed write shows.
+  // A result that is not also an argument starts as NaN, so that a missed write shows. One that
+  // the launch must fill starts as something else, so that a missed fill shows too.
   const auto first_result = buffers.begin() + arguments.size();
   for (size_t i = 0; i < results.size(); ++i) {
     const size_t bytes = (*results.get<ffi::AnyBuffer>(i))->size_bytes();
     if (bytes && std::find(buffers.begin(), first_result, first_result[i]) == first_result) {
-      std::memset(first_result[i], 0xff, bytes);
+      std::memset(first_result[i], i == 0 && launch.words_to_fill ? 0x77 : 0xff, bytes);
     }
   }
-  return emulated_driver->run(launch, nullptr, buffers);
+  return emulated_driver->run(launch, nullptr, buffers, arguments.size());
 }
 
 }  // namespace
@@ -157,7 +167,8 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     ffi::StructMember<ffi::Span<const uint8_t>>("image"), ffi::StructMember<int64_t>("key"),
     ffi::StructMember<int64_t>("blocks_x"), ffi::StructMember<int64_t>("blocks_y"),
     ffi::StructMember<int64_t>("blocks_z"), ffi::StructMember<int64_t>("threads"),
-    ffi::StructMember<int64_t>("shared_bytes"), ffi::StructMember<bool>("together"));
+    ffi::StructMember<int64_t>("shared_bytes"), ffi::StructMember<int64_t>("words_to_fill"),
+    ffi::StructMember<bool>("together"));
 
 #pragma GCC visibility push(default)
 

@@ -51,6 +51,14 @@ _FOR_FLOATS = {
     "rem": "fmodf({0}, {1})",
     "tanh": "hyperbolic_tangent({0})",
 }
+_WITH_OPTIONS = (
+    "bitcast_convert_type",
+    "integer_pow",
+    "not",
+    "round",
+    "select_n",
+    "shift_right_arithmetic",
+)
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 
 Scalars = Sequence[jax.Array]
@@ -92,6 +100,11 @@ def literal(value: object) -> str:
     if math.isfinite(number):
         return f"{number!r}f"
     return "not_a_number()" if math.isnan(number) else f"{'-' * (number < 0)}infinity()"
+
+
+def knows(primitive: str) -> bool:
+    """Whether this primitive is elementwise, and has a translation for some dtypes."""
+    return primitive in _FOR_ANY_TYPE or primitive in _FOR_FLOATS or primitive in _WITH_OPTIONS
 
 
 def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr | None:

@@ -84,6 +84,11 @@ int cuFuncSetAttribute(Loaded* loaded, int attribute, unsigned value) {
   return kSuccess;
 }
 
+int cuMemsetD32Async(unsigned* buffer, unsigned word, size_t count, void* /*stream*/) {
+  std::fill_n(buffer, count, word);
+  return kSuccess;
+}
+
 int cuLaunchKernel(Loaded* loaded, unsigned x, unsigned y, unsigned z, unsigned threads_x,
                    unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void* /*stream*/,
                    void** parameters, void** /*extra*/) {

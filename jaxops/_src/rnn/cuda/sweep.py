@@ -1,7 +1,6 @@
 """One pass over all steps as one launch of cuda/kernels/rnn/sweep.cu, whatever its cell."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -136,6 +135,7 @@ class Sweep:
             threads=chosen.threads,
             shared_bytes=chosen.shared_bytes,
             together=chosen.blocks > 1,
+            fills=chosen.blocks > 1,
             functions=translate.array_function("step", self.step, *counts),
         )
 
@@ -168,7 +168,6 @@ class Sweep:
         inputs = [resize(array.astype(each.dtype), -1, hidden, even) for array, each in pairs]
 
         vectors = jax.ShapeDtypeStruct(frame.shape_of(self.vectors, padded), frame.dtype)
-        unwritten = _unwritten(target, vectors, inputs[0]) if kernel.together else None
         found, *outputs, last = launch(
             kernel,
             target,
@@ -177,7 +176,6 @@ class Sweep:
                 start,
                 None if bias is None else resize(bias, -1, hidden, even),
                 flags,
-                unwritten,
                 *inputs,
             ],
             [
@@ -185,7 +183,6 @@ class Sweep:
                 *(jax.ShapeDtypeStruct(frame.shape_of(s, even), s.dtype) for s in self.outputs),
                 jax.ShapeDtypeStruct((self.carried, *start.shape[1:]), jnp.float32),
             ],
-            aliases={4: 0} if kernel.together else None,
         )
         return (
             resize(found, -1, padded, hidden) if self.keep_vectors else None,
@@ -206,11 +203,3 @@ class Sweep:
         if chosen and chosen.microseconds < plan.xla_microseconds(self.work, gpu, self.backward):
             return None
         return f"a scan's {'backward' if self.backward else 'forward'} pass should be faster here"
-
-
-def _unwritten(target: Target, like: jax.ShapeDtypeStruct, after: jax.Array) -> jax.Array:
-    """A buffer for the vectors. It depends on `after`, or XLA would share it among calls."""
-    runs = math.prod(like.shape) * like.dtype.itemsize // 16
-    blocks = min(-(-runs // 1024), 4096)
-    kernel = Kernel("unwritten", "rnn/unwritten.cu", {"kRuns": runs}, (blocks,), threads=256)
-    return launch(kernel, target, [after], [like])[0]

@@ -75,7 +75,8 @@ class Product {
   DEVICE void of_local(const u32* vectors, float* sums) const {
     multiply(sums, [&](int first_row, int first, uint4(&runs)[kLoads]) {
       each_run(first_row, first, [&](int j, int row, int word, bool) {
-        if (kRows % kRowsAtOnce != 0 && row >= kRows) return;
+        // Reading the last row again is cheaper than a branch, and `share` drops the copies.
+        if (kRows % kRowsAtOnce != 0) row = min(row, kRows - 1);
         runs[j] = *(const uint4*)(vectors + row * kVectorStride + word);
       });
     });

@@ -8,7 +8,7 @@
 //   3. applies the cell, a thread for each pair of units, and passes its part of the next vector
 //   on.
 // A team of one block keeps the vector in shared memory, behind a second barrier. A larger team
-// exchanges it through the vectors' stream, which starts as kUnwritten.
+// exchanges it through the vectors' stream, which the launcher has filled with kUnwritten.
 //
 // rnn/cuda/sweep.py explains the constants, and supplies the cell, translated from Python:
 //   void step(products, inputs, carried, flags, vector, outputs, next_carried)
@@ -27,11 +27,10 @@ static_assert(4 * (kColumns + 2 * (kLocalWords + kSums)) == kSharedBytes,
               "the plan counted differently");
 
 struct Buffers {
-  const uint4* weights;   // [D, kProductParts, kHidden, kWords]
-  const float2* first;    // [kCarried, D, B, kHidden], and then a forward pass's first vector
-  const float* bias;      // [D, kProductParts, kHidden], to add to the first stream if kBiased
-  const int* flags;       // [T, D, B] in step order: a bit for each of kFlags
-  const void* unwritten;  // the vectors' stream, as an argument
+  const uint4* weights;  // [D, kProductParts, kHidden, kWords]
+  const float2* first;   // [kCarried, D, B, kHidden], and then a forward pass's first vector
+  const float* bias;     // [D, kProductParts, kHidden], to add to the first stream if kBiased
+  const int* flags;      // [T, D, B] in step order: a bit for each of kFlags
   u32* streams[kStreams];
   float2* last;  // [kCarried, D, B, kHidden]
 };
