@@ -21,9 +21,10 @@ from jaxops._src.losses.run import LossAux
 from jaxops._src.optim.clipping import clip_by_tensor_norm
 from jaxops._src.optim.rmsprop import rmsprop, rmsprop_like
 from jaxops._src.optim.state import RmsPropMomentumState, RmsPropState
-from jaxops._src.rnn.api import rnn
+from jaxops._src.rnn.api import init_rnn_state, rnn, rnn_step
 from jaxops._src.rnn.arguments import RnnState
 from jaxops._src.rnn.config import RnnConfig
+from jaxops._src.rnn.custom.api import scan_cell
 from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
 from jaxops._src.rnn.params import init_rnn
 from jaxops._src.rnn.split import rnn_backward_data, rnn_backward_weights, rnn_forward
@@ -49,6 +50,7 @@ __all__ = [
     "ctc_greedy_decode",
     "ctc_loss",
     "init_rnn",
+    "init_rnn_state",
     "interop",
     "linear_kl_divergence",
     "linear_log_probs",
@@ -60,6 +62,8 @@ __all__ = [
     "rnn_backward_data",
     "rnn_backward_weights",
     "rnn_forward",
+    "rnn_step",
+    "scan_cell",
     "softmax_cross_entropy",
     "spatial_softmax_with_loss",
 ]

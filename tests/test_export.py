@@ -27,9 +27,7 @@ def public_pytrees():
 
 
 @pytest.mark.parametrize("name", public_pytrees())
-def test_each_public_pytree(name, request):
-    if name == "RnnConfig":
-        request.applymarker(pytest.mark.xfail(reason="rnn/config.py does not register it yet"))
+def test_each_public_pytree(name):
     cls = getattr(jaxops, name)
     tree = PYTREES[name](cls) if name in PYTREES else cls(*[ONE] * len(cls._fields))
     result, _ = restored(lambda *args: args, tree, ONE)(tree, ONE)

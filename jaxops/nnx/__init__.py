@@ -1,7 +1,21 @@
 """Flax nnx modules: each holds parameters and options, and calls one jaxops function."""
 
+from jaxops.nnx import _tabulate
+from jaxops.nnx._cells import GRUCell, LSTMCell, RNNCell
 from jaxops.nnx._conv import Conv, ConvTranspose
 from jaxops.nnx._loss import SoftmaxCrossEntropy
 from jaxops.nnx._rnn import GRU, LSTM, RNN
 
-__all__ = ["GRU", "LSTM", "RNN", "Conv", "ConvTranspose", "SoftmaxCrossEntropy"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Conv",
+    "ConvTranspose",
+    "GRUCell",
+    "LSTMCell",
+    "RNNCell",
+    "SoftmaxCrossEntropy",
+]
+
+_tabulate.show_states_as_dicts()

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._src import checks
-from jaxops._src.rnn.api import rnn
-from jaxops._src.rnn.arguments import RnnState
+from jaxops._src.rnn import run
+from jaxops._src.rnn.arguments import RnnState, check_inputs, check_spec
 from jaxops._src.rnn.config import RnnConfig, check_config
 from jaxops._src.rnn.params import Params, check_params, init_rnn
 from jaxops.nnx._shared import cast, check_rngs, float_dtype, in_dtype
@@ -19,14 +20,18 @@ from jaxops.nnx._shared import cast, check_rngs, float_dtype, in_dtype
 class RNN(nnx.Module):
     """A whole recurrent network on `jaxops.rnn`. `jaxops.RnnConfig` has the equations.
 
-    Dropout between layers is on in `train()` mode, which is the default, and off in `eval()`
+    Both kinds of dropout are on in `train()` mode, which is the default, and off in `eval()`
     mode or under `nnx.view(model, deterministic=True)`.
 
     Args:
         config: The architecture.
         params: Weights to start from, so that `RNN(*jaxops.interop.rnn_from_torch(...))` works.
             By default `jaxops.init_rnn` draws them.
-        time_major: Whether time is the first axis of `x`, `y` and `resets`.
+        kernel_init: For `jaxops.init_rnn`, like the next two.
+        recurrent_init: Initialises the recurrent kernels.
+        forget_bias: Is added to an LSTM's forget gate's bias.
+        return_carry: False makes a call return `y` alone, as `nnx.Sequential` needs.
+        time_major: Whether time is the first axis of `x`, `y`, `mask` and `resets`.
         deterministic: True turns dropout off.
         rng_collection: The name of the stream that dropout draws from.
         dtype: Of the computation and of `y`; by default that of `x` and the parameters.
@@ -47,11 +52,17 @@ class RNN(nnx.Module):
         ((2, 5, 16), (1, 2, 16))
     """
 
+    return_carry = True  # for modules that were pickled before it existed
+
     def __init__(
         self,
         config: RnnConfig,
         params: Params | None = None,
         *,
+        kernel_init: Initializer | None = None,
+        recurrent_init: Initializer | None = None,
+        forget_bias: float = 0.0,
+        return_carry: bool = True,
         time_major: bool = False,
         deterministic: bool = False,
         rng_collection: str = "dropout",
@@ -69,12 +80,12 @@ class RNN(nnx.Module):
         self.dtype = None if dtype is None else float_dtype("dtype", dtype)
         self.precision, self.implementation = precision, implementation
 
-        stored = None if param_dtype is None else float_dtype("param_dtype", param_dtype)
-        if params is None:
-            key = check_rngs(rngs).params()
-            params = init_rnn(key, config, jnp.float32 if stored is None else stored)
-        params = cast(stored, check_params(config, params))
-        self.weights = nnx.data(jax.tree.map(nnx.Param, params))
+        self.return_carry = checks.as_bool("return_carry", return_carry)
+        self.weights = nnx.data(
+            draw_weights(
+                config, params, kernel_init, recurrent_init, forget_bias, param_dtype, rngs
+            )
+        )
         # Without dropout there is no stream, so that the state is the parameters alone.
         keeps_stream = rngs is not None and self._has_dropout
         self.rngs = nnx.data(check_rngs(rngs)[rng_collection].fork() if keeps_stream else None)
@@ -82,11 +93,7 @@ class RNN(nnx.Module):
     @property
     def params(self) -> Params:
         """The current weights as plain arrays, for `jaxops.rnn` and `jaxops.interop`."""
-        return jax.tree.map(
-            lambda param: param[...],
-            self.weights,
-            is_leaf=lambda node: isinstance(node, nnx.Variable),
-        )
+        return plain(self.weights)
 
     def __call__(
         self,
@@ -94,38 +101,39 @@ class RNN(nnx.Module):
         state: RnnState | None = None,
         *,
         lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        return_states: bool = False,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
-    ) -> tuple[jax.Array, RnnState]:
+    ) -> Any:  # one, two or three results, as the options say
         """Runs the network. It keeps no recurrent state between calls.
 
         Args:
             x: `[B, T, input_size]`, or `[T, B, input_size]` with `time_major`.
-            state: As in `jaxops.rnn`, and so are the next two.
+            state: As in `jaxops.rnn`, and so are the next four.
             lengths: `[B]` integers.
-            resets: Booleans laid out like the first two axes of `x`.
+            mask: Booleans laid out like the first two axes of `x`.
+            resets: Likewise.
+            return_states: True returns `y`, the final state and every state, in any module.
             deterministic: Overrides the module's mode for this call.
             rngs: Streams, a stream or a key for dropout, in place of the module's stream.
 
         Returns:
-            `y`, shaped like `x` with `config.output_size` features, and the final state.
+            `y`, shaped like `x` with `config.output_size` features, and with `return_carry` the
+            final state.
         """
         deterministic = self.deterministic if deterministic is None else deterministic
         drops = not checks.as_bool("deterministic", deterministic) and self._has_dropout
         x, params = in_dtype(self.dtype, x, self.params)
-        return rnn(
-            self.config,
-            params,
-            x,
-            state,
-            lengths=lengths,
-            resets=resets,
-            time_major=self.time_major,
-            dropout_key=self._dropout_key(self.rngs if rngs is None else rngs) if drops else None,
-            precision=self.precision,
-            implementation=self.implementation,
-        )
+        spec = check_spec(self.config, self.time_major, self.precision, self.implementation)
+        key = self._dropout_key(self.rngs if rngs is None else rngs) if drops else None
+        inputs = check_inputs(spec, params, x, state, (lengths, mask, resets), key)
+        every_state = checks.as_bool("return_states", return_states)
+        found = run.network(spec, self.implementation, inputs, every_state=every_state)
+        if found.states is not None:
+            return found.y, found.final, found.states
+        return (found.y, found.final) if self.return_carry else found.y
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Sets the mode; `nnx.view` calls it.
@@ -139,12 +147,13 @@ class RNN(nnx.Module):
 
     @property
     def _has_dropout(self) -> bool:
-        return self.config.dropout > 0 and self.config.num_layers > 1
+        between_layers = self.config.dropout > 0 and self.config.num_layers > 1
+        return between_layers or self.config.recurrent_dropout > 0
 
-    def _dropout_key(self, source: Any) -> jax.Array:
+    def _dropout_key(self, source: object) -> jax.Array:
         if source is None:
             raise ValueError(
-                f"dropout={self.config.dropout} needs rngs: pass rngs to the constructor or to "
+                "dropout needs rngs: pass rngs to the constructor or to "
                 "this call, or turn dropout off with model.eval()"
             )
         if isinstance(source, nnx.Rngs):
@@ -179,9 +188,9 @@ class LSTM(RNN):
     """
 
     def __init__(
-        self, in_features: int, hidden_features: int, *, rngs: nnx.Rngs, **options: Any
+        self, in_features: int, hidden_features: int, *, rngs: nnx.Rngs, **options: object
     ) -> None:
-        config, others = _rnn_config("lstm", in_features, hidden_features, options)
+        config, others = rnn_config("lstm", in_features, hidden_features, options)
         super().__init__(config, rngs=rngs, **others)
 
 
@@ -207,13 +216,45 @@ class GRU(RNN):
     """
 
     def __init__(
-        self, in_features: int, hidden_features: int, *, rngs: nnx.Rngs, **options: Any
+        self, in_features: int, hidden_features: int, *, rngs: nnx.Rngs, **options: object
     ) -> None:
-        config, others = _rnn_config("gru", in_features, hidden_features, options)
+        config, others = rnn_config("gru", in_features, hidden_features, options)
         super().__init__(config, rngs=rngs, **others)
 
 
-def _rnn_config(
+def draw_weights(
+    config: RnnConfig,
+    params: Params | None,
+    kernel_init: Initializer | None,
+    recurrent_init: Initializer | None,
+    forget_bias: float,
+    param_dtype: DTypeLike | None,
+    rngs: nnx.Rngs | None,
+) -> object:
+    """The given or new parameters, with an `nnx.Param` for each array."""
+    stored = None if param_dtype is None else float_dtype("param_dtype", param_dtype)
+    if params is None:
+        params = init_rnn(
+            check_rngs(rngs).params(),
+            config,
+            jnp.float32 if stored is None else stored,
+            kernel_init=kernel_init,
+            recurrent_init=recurrent_init,
+            forget_bias=forget_bias,
+        )
+    elif kernel_init or recurrent_init or forget_bias:
+        raise ValueError("params is given, so remove kernel_init, recurrent_init and forget_bias")
+    return jax.tree.map(nnx.Param, cast(stored, check_params(config, params)))
+
+
+def plain(weights: object) -> Params:
+    """Undoes the wrapping of `draw_weights`."""
+    return jax.tree.map(
+        lambda param: param[...], weights, is_leaf=lambda node: isinstance(node, nnx.Variable)
+    )
+
+
+def rnn_config(
     cell: str, in_features: int, hidden_features: int, options: dict[str, Any]
 ) -> tuple[RnnConfig, dict[str, Any]]:
     """The config that `options` describe, and the options that are not its fields."""

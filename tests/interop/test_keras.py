@@ -111,7 +111,7 @@ def test_dtype_is_kept(dtype):
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("dropout", 0.1), ("recurrent_dropout", 0.1), ("bias_regularizer", "l2"), ("stateful", True)],
+    [("dropout", 0.1), ("bias_regularizer", "l2"), ("stateful", True)],
 )
 def test_options_left_to_the_caller_warn(option, value):
     layer = L.LSTM(5, **{option: value})
@@ -186,3 +186,13 @@ def test_weights_of_the_cudnn_layers(name):
     config, params = interop.rnn_from_keras(weights)
     assert (config.bias, config.bidirectional) == ("double", True)
     assert_close(jaxops.rnn(config, params, X)[0], run(model))
+
+
+def test_recurrent_dropout_is_carried_over_if_the_layers_share_it():
+    def converted(*rates):
+        stack = [keras.layers.GRU(3, recurrent_dropout=r, return_sequences=True) for r in rates]
+        return interop.rnn_from_keras(keras.Sequential([keras.Input((5, 3)), *stack]))[0]
+
+    assert converted(0.25, 0.25).recurrent_dropout == 0.25
+    with pytest.warns(UserWarning, match=r"recurrent_dropout \[0.0, 0.25\]"):
+        assert converted(0.25, 0.0).recurrent_dropout == 0

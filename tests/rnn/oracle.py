@@ -25,44 +25,57 @@ def random_case(rng, config, steps=5, rows=3, time_major=False, dtype=np.float32
     return params, x, jaxops.RnnState(h, c)
 
 
-def rnn(config, params, x, state, lengths=None, resets=None, time_major=False):
+def rnn(
+    config,
+    params,
+    x,
+    state,
+    lengths=None,
+    resets=None,
+    time_major=False,
+    mask=None,
+    factors=None,
+    return_states=False,
+):
+    """`factors` is shaped like `state.h`, and multiplies it in the recurrent product."""
     params, x, state = cast((params, x, state), np.float64)
-    if time_major:
-        x, resets = x.swapaxes(0, 1), None if resets is None else resets.T
-    rows, steps, _ = x.shape
+    swap = (lambda v, at=0: v.swapaxes(at, at + 1)) if time_major else (lambda v, at=0: v)
+    x, mask, resets = jax.tree.map(swap, (x, mask, resets))
+    (rows, steps, _), count = x.shape, len(config.directions)
     lengths = np.full(rows, steps) if lengths is None else np.clip(lengths, 0, steps)
     resets = np.zeros((rows, steps), bool) if resets is None else resets
     hs = state.h.copy()
     cs = np.zeros((len(hs), rows, config.hidden_size)) if state.c is None else state.c.copy()
+    every_h, every_c = (np.zeros((len(hs), rows, steps, each.shape[2])) for each in (hs, cs))
     for layer in range(config.num_layers):
-        y = np.zeros((rows, steps, len(config.directions), config.state_size))
         for d, direction in enumerate(config.directions):
-            weights, at = params[f"layer_{layer}"][direction], layer * len(config.directions) + d
+            weights, at = params[f"layer_{layer}"][direction], layer * count + d
             for row, length in enumerate(lengths):
-                h, c = hs[at, row], cs[at, row]
-                for t in range(length)[:: -1 if direction == "reverse" else 1]:
-                    boundary = t + (direction == "reverse")
-                    if boundary < length and resets[row, boundary]:
+                h, c, reverse = hs[at, row], cs[at, row], direction == "reverse"
+                times = [t for t in range(length) if mask is None or mask[row, t]]
+                for k in range(len(times))[:: -1 if reverse else 1]:
+                    if k + reverse < len(times) and resets[row, times[k + reverse]]:
                         h, c = np.zeros_like(h), np.zeros_like(c)
-                    h, c = _step(config, weights, x[row, t], h, c)
-                    y[row, t, d] = h
+                    factor = 1 if factors is None else factors[at, row]
+                    h, c = _step(config, weights, x[row, times[k]], h, c, factor)
+                    every_h[at, row, times[k]], every_c[at, row, times[k]] = h, c
                 hs[at, row], cs[at, row] = h, c
-        x = y.reshape(rows, steps, config.output_size)
-    y = x.swapaxes(0, 1) if time_major else x
-    return y, jaxops.RnnState(hs, None if state.c is None else cs)
+        x = np.concatenate(every_h[layer * count : (layer + 1) * count], -1)
+    pairs = [(hs, cs), (swap(every_h, 1), swap(every_c, 1))][: 1 + return_states]
+    return swap(x), *(jaxops.RnnState(h, None if state.c is None else c) for h, c in pairs)
 
 
 def _sigmoid(v):
     return 0.5 + 0.5 * np.tanh(v / 2)
 
 
-def _step(config, w, x, h, c):
+def _step(config, w, x, h, c, factor):
     size, width = config.hidden_size, w["recurrent_kernel"].shape[1]
     a = x @ w["input_kernel"] if "input_kernel" in w else np.tile(x, width // size)
     a = (a + w.get("input_bias", 0)).reshape(-1, size)
 
     def recurrent(v):
-        return (v @ w["recurrent_kernel"] + w.get("recurrent_bias", 0)).reshape(-1, size)
+        return ((factor * v) @ w["recurrent_kernel"] + w.get("recurrent_bias", 0)).reshape(-1, size)
 
     s = a + recurrent(h)
     if config.cell in ("tanh", "relu"):

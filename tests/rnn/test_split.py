@@ -25,10 +25,12 @@ def three_calls(config, params, x, state, cotangents, **options):
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_three_calls_equal_vjp(cell, implementation):
-    rng, config = np.random.default_rng(0), dataclasses.replace(CONFIG, cell=cell)
+    rng, rate = np.random.default_rng(0), 0.2 * (implementation != "pallas")
+    config = dataclasses.replace(CONFIG, cell=cell, recurrent_dropout=rate)
     args = oracle.random_case(rng, config)
     options = {
         "lengths": np.array([5, 0, 2]),
+        "mask": rng.random((3, 5)) < 0.8,
         "resets": rng.random((3, 5)) < 0.3,
         "dropout_key": jax.random.key(0),
     }

@@ -86,6 +86,8 @@ def test_option_combinations(implementation, data):
         options["lengths"] = rng.integers(0, steps + 1, rows)
     if data.draw(st.booleans()):
         options["resets"] = rng.random((steps, rows) if time_major else (rows, steps)) < 0.3
+    if data.draw(st.booleans()):
+        options["mask"] = rng.random((steps, rows) if time_major else (rows, steps)) < 0.7
     check(config, implementation, steps, rows, seed=seed, **options)
 
 
@@ -177,6 +179,20 @@ def test_nan_reaches_the_output_only_from_real_input(cell, implementation):
     y = train(padded)[0]
     assert np.isnan(y[1, 1:, :5]).all() and np.isnan(y[1, :2, 5:]).all()
     assert np.isfinite(y[0]).all() and np.isfinite(y[1, 0, :5]).all()
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_zeros_stay_exact_zeros(cell, implementation):
+    """With no bias, a ReLU sits on its kink, where any rounding would let a gradient through."""
+    config = jaxops.RnnConfig(cell, 3, 5, bias="none")
+    skip_unless_supported(config, implementation)
+    params, x, state = oracle.random_case(np.random.default_rng(0), config, 4, 2)
+    x, state = jax.tree.map(np.zeros_like, (x, state))
+    run = functools.partial(jaxops.rnn, config, implementation=implementation)
+    cotangents = jax.tree.map(np.ones_like, oracle.rnn(config, params, x, state))
+    outputs, (dparams, dx, _) = outputs_and_gradients(run, (params, x, state), cotangents)
+    assert not any(each.any() for each in jax.tree.leaves((outputs, dparams)))
+    assert dx.any() == (cell != "relu")
 
 
 def test_saturated_and_tiny_inputs(implementation):

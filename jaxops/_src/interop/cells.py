@@ -23,6 +23,7 @@ class Cell(NamedTuple):
     kind: str
     weights: arrays.Arrays
     reset_after: bool = True
+    recurrent_dropout: float = 0.0
 
 
 Layer = dict[str, Cell]  # by direction

@@ -1,5 +1,6 @@
 """Keras 3's recurrent layers."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -12,7 +13,6 @@ _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")
 _CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
 _TRAINING_OPTIONS = (
     "dropout",
-    "recurrent_dropout",
     "activity_regularizer",
     *(
         f"{weight}_{rule}"
@@ -32,9 +32,9 @@ def rnn_from_keras(
 ) -> tuple[RnnConfig, Params]:
     """Converts Keras 3 recurrent layers, or their weights.
 
-    Layers carry their own options. One that changes the outputs is reproduced or raises. One that
-    is left to the caller warns: dropout, regularisers, constraints, `stateful`, and the reversed
-    order of the sequence that `go_backwards` returns.
+    Layers carry their own options. One that changes the outputs is reproduced or raises, and
+    `recurrent_dropout` is carried over. One that is left to the caller warns: dropout of the input,
+    regularisers, constraints, `stateful`, and the reversed sequence that `go_backwards` returns.
 
     Args:
         layers: A built `LSTM`, `GRU`, `SimpleRNN`, `RNN`, `Bidirectional` or cell; or a list or
@@ -76,10 +76,19 @@ def rnn_from_keras(
         raise ValueError(f"{list(options)} describe weight lists; layers has its own, so omit them")
 
     notes: list[str] = []
-    result = cells.assemble(_stack(_flatten(layers), notes))
+    found = _stack(_flatten(layers), notes)
+    config, params = cells.assemble(found)
+    rates = {cell.recurrent_dropout for layer in found for cell in layer.values()}
+    if len(rates) == 1:
+        config = dataclasses.replace(config, recurrent_dropout=rates.pop())
+    else:
+        notes.append(
+            f"the layers train with recurrent_dropout {sorted(rates)}, but a config has one "
+            "rate, which is left at 0"
+        )
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    return result
+    return config, params
 
 
 def _class_of(layer: Any) -> str | None:
@@ -167,7 +176,8 @@ def _cell(name: str, cell: Any) -> cells.Cell:
     weights = [cell.kernel, cell.recurrent_kernel, *([cell.bias] if cell.use_bias else [])]
     _check_no_other_weights(name, cell, weights)
     found = [arrays.read(f"the {weight.name} of {name}", weight) for weight in weights]
-    return keras_weights.to_cell(name, found, activation, getattr(cell, "reset_after", None))
+    made = keras_weights.to_cell(name, found, activation, getattr(cell, "reset_after", None))
+    return made._replace(recurrent_dropout=cell.recurrent_dropout)
 
 
 def _activation(name: str, cell: Any, option: str, choices: tuple[str, ...]) -> str:

@@ -1,6 +1,7 @@
 """Checking the arguments of a recurrent network, once, against its descriptors."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from jaxops._src import checks
 from jaxops._src.backend import choice
 from jaxops._src.rnn import op
-from jaxops._src.rnn.config import RnnConfig
+from jaxops._src.rnn.config import RnnConfig, check_config
 from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
 from jaxops._src.rnn.params import Params, check_params
 from jaxops._src.rnn.spec import LayerSpec
+from jaxops._src.rnn.steps import Masks, Order
 
 
 class RnnState(NamedTuple):
@@ -39,66 +41,101 @@ class Inputs(NamedTuple):
     params: Params
     x: jax.Array
     state: RnnState | None
-    lengths: jax.Array | None
-    resets: jax.Array | None
+    masks: Masks
     dropout_key: jax.Array | None
 
 
-def check_call(
-    config: RnnConfig, given: Inputs, time_major: Any, precision: Any, implementation: Any
-) -> tuple[LayerSpec, Inputs]:
-    """Returns the description of a call and its arrays, or raises."""
-    params = check_params(config, given.params)
+def check_spec(
+    config: RnnConfig, time_major: object, precision: object, implementation: object
+) -> LayerSpec:
+    """Returns the description of a call, or raises."""
+    check_config(config)
     choice.check_name(op.LAYER, implementation)
-    spec = LayerSpec(
+    return LayerSpec(
         config, checks.as_bool("time_major", time_major), checks.as_precision(precision)
     )
-    x = checks.as_float_array("x", given.x)
+
+
+def check_inputs(
+    spec: LayerSpec,
+    params: object,
+    x: object,
+    state: object,
+    masks: tuple[object, object, object],
+    key: jax.Array | None,
+) -> Inputs:
+    """Returns the arrays of a call, or raises. `masks` is `(lengths, mask, resets)`."""
+    config, checked = spec.config, check_params(spec.config, params)
+    x = checks.as_float_array("x", x)
     if x.ndim != 3 or x.shape[2] != config.input_size:
-        lead = "T, B" if time_major else "B, T"
-        fix = "; add the missing batch or time axis, of size 1" if x.ndim == 2 else ""
+        lead = "T, B" if spec.time_major else "B, T"
+        fix = (
+            "; add the missing batch or time axis, of size 1, or use rnn_step"
+            if x.ndim == 2
+            else ""
+        )
         raise ValueError(
             f"x must have shape [{lead}, {config.input_size}] (config.input_size), "
             f"got {x.shape}{fix}"
         )
-    state = check_state("state", given.state, describe(spec, x))
-
-    lengths = resets = None
-    if given.lengths is not None:
-        lengths = checks.as_index_array("lengths", given.lengths)
-        if not jnp.issubdtype(lengths.dtype, jnp.integer):
-            raise TypeError(
-                f"lengths must be integers, got {lengths.dtype}; for a mask, pass its sum over time"
-            )
-        check_shape("lengths", lengths, (x.shape[spec.order.batch_axis],), "[B]")
-    if given.resets is not None:
-        resets = checks.as_array("resets", given.resets)
-        if resets.dtype != bool and resets.size:
-            raise TypeError(f"resets must be boolean, got {resets.dtype}; pass resets != 0")
-        check_shape("resets", resets, x.shape[:2], "the first two axes of x")
-    key = given.dropout_key
+    state = check_state("state", state, describe(spec, x))
     if key is not None and not _is_key(key):
         raise TypeError(f"dropout_key must be one key from jax.random.key, got {key!r}")
-    return spec, Inputs(params, x, state, lengths, resets, key)
+    return Inputs(checked, x, state, check_masks(spec.order, "x", x, *masks), key)
 
 
-def describe(spec: LayerSpec, x: jax.Array) -> RnnSequenceDescriptors:
+def check_masks(
+    order: Order, name: str, x: jax.Array, lengths: object, mask: object, resets: object
+) -> Masks:
+    """Checks these against the sequence `x`. `Masks.simplified` must follow."""
+    counts, layout = None, f"the first two axes of {name}"
+    if lengths is not None:
+        counts = checks.as_index_array("lengths", lengths)
+        if counts.dtype == bool or counts.shape == x.shape[:2]:
+            raise TypeError(
+                f"lengths must be integers, one for each row, got {counts.dtype} {counts.shape}; "
+                "pass a boolean for each step as mask= instead"
+            )
+        if not jnp.issubdtype(counts.dtype, jnp.integer):
+            raise TypeError(f"lengths must be integers, got {counts.dtype}")
+        check_shape("lengths", counts, (x.shape[order.batch_axis],), "[B]")
+    return Masks(
+        counts,
+        check_flags("mask", mask, x.shape[:2], layout),
+        check_flags("resets", resets, x.shape[:2], layout),
+    )
+
+
+def check_flags(name: str, value: object, shape: tuple[int, ...], layout: str) -> jax.Array | None:
+    """An optional boolean array of this shape."""
+    if value is None:
+        return None
+    flags = checks.as_array(name, value)
+    if flags.dtype != bool and flags.size:
+        raise TypeError(f"{name} must be boolean, got {flags.dtype}; pass {name} != 0")
+    check_shape(name, flags, shape, layout)
+    return flags
+
+
+def describe(spec: LayerSpec, x: jax.Array | jax.ShapeDtypeStruct) -> RnnSequenceDescriptors:
     """The descriptors of a call on `x`."""
     return RnnSequenceDescriptors.create(
         spec.config, *spec.order.steps_and_rows(x), dtype=x.dtype, time_major=spec.time_major
     )
 
 
-def check_state(name: str, state: Any, descriptors: RnnSequenceDescriptors) -> RnnState | None:
+def check_state(name: str, state: object, descriptors: RnnSequenceDescriptors) -> RnnState | None:
     """Accepts an `RnnState`, a pair `(h, c)`, or a bare `h` for a cell without `c`."""
     if state is None:
         return None
-    is_pair = isinstance(state, tuple) or (
+    parts: Sequence[object] = (state,)
+    if isinstance(state, tuple) or (
         isinstance(state, list) and len(state) == 2 and getattr(state[0], "ndim", 0) == 3
-    )
-    if is_pair and len(state) not in (1, 2):
-        raise ValueError(f"{name} must be RnnState(h, c), got a tuple of {len(state)}")
-    h, c = (*state, None)[:2] if is_pair else (state, None)
+    ):
+        parts = state
+    if len(parts) not in (1, 2):
+        raise ValueError(f"{name} must be RnnState(h, c), got a tuple of {len(parts)}")
+    h, c = (*parts, None)[:2]
     layout = "[layers * directions, B, size]"
     h = checks.as_float_array(f"{name}.h", h)
     check_shape(f"{name}.h", h, descriptors.hx_desc.shape, layout)
@@ -125,7 +162,7 @@ def check_shape(name: str, array: jax.Array, expected: tuple[int, ...], layout: 
         )
 
 
-def _is_key(key: Any) -> bool:
+def _is_key(key: jax.Array) -> bool:
     if not hasattr(key, "dtype"):
         return False
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):

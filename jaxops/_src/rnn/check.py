@@ -5,8 +5,10 @@ import functools
 import jax
 import numpy as np
 
+from jaxops._src.backend.op import Arrays
 from jaxops._src.rnn.api import rnn
 from jaxops._src.rnn.config import RnnConfig
+from jaxops._src.rnn.custom.api import scan_cell
 from jaxops._src.rnn.params import param_shapes
 from jaxops._src.selfcheck import Check, random
 
@@ -18,7 +20,25 @@ def checks() -> list[Check]:
         _layer(RnnConfig("lstm", 8, 200, bidirectional=True), "bfloat16", ("cuda",)),
         _layer(RnnConfig("gru", 8, 131), "float32", ("native", "cuda"), precision="highest"),
         _layer(RnnConfig("gru", 8, 40, reverse=True), "float16", ("cuda",)),
+        Check(
+            "a cell of one's own",
+            ("cuda",),
+            _own_cell,
+            (
+                random("float32", 3, 7, 40),
+                random("float32", 20, 40, scale=0.2),
+                random("float32", 3, 20),
+            ),
+        ),
     ]
+
+
+def _own_cell(inputs: jax.Array, kernel: jax.Array, h: jax.Array, implementation: str) -> object:
+    def cell(a: Arrays, b: Arrays, state: Arrays, weights: None) -> Arrays:
+        gate = jax.nn.sigmoid(a[0] + b[0])
+        return ((1 - gate) * state[0] + gate * jax.nn.softplus(a[1] + gate * b[1]),)
+
+    return scan_cell(cell, inputs, kernel, (h,), implementation=implementation)
 
 
 def _layer(

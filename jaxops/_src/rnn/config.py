@@ -1,7 +1,8 @@
 """`RnnConfig`: the static description of a recurrent network."""
 
 import dataclasses
-from typing import Any
+import json
+import warnings
 
 import jax
 
@@ -37,6 +38,7 @@ class RnnConfig:
         peephole: LSTM only: i and f also see the old `c`, and o the new one.
         reset_after: GRU only. False gives `n = tanh(a_n + (r h) R_n + bR_n)`, ONNX's default.
         dropout: Rate of dropout between layers, applied when `rnn` is given a `dropout_key`.
+        recurrent_dropout: The same for the `h` in `h R`, with one mask for all steps.
 
     Example:
         >>> jaxops.RnnConfig("lstm", 8, 16, bidirectional=True).output_size
@@ -57,11 +59,14 @@ class RnnConfig:
     peephole: bool = False
     reset_after: bool = True
     dropout: float = 0.0
+    recurrent_dropout: float = 0.0
 
     def __post_init__(self) -> None:
         checks.check_choice("cell", self.cell, GATES)
         checks.check_choice("bias", self.bias, ("double", "input", "recurrent", "none"))
-        clean: dict[str, Any] = {"dropout": checks.as_float("dropout", self.dropout, 0, 1)}
+        clean: dict[str, object] = {}
+        for name in ("dropout", "recurrent_dropout"):
+            clean[name] = checks.as_float(name, getattr(self, name), 0, 1)
         for name in ("input_size", "hidden_size", "num_layers"):
             clean[name] = checks.as_int(name, getattr(self, name), 1)
         for name in ("bidirectional", "reverse", "skip_input", "peephole", "reset_after"):
@@ -73,6 +78,12 @@ class RnnConfig:
         for name, value in clean.items():
             object.__setattr__(self, name, value)
         self._check_combinations()
+        if self.dropout and self.num_layers == 1:
+            warnings.warn(
+                f"dropout={self.dropout} acts between layers, so with num_layers=1 it has no "
+                "effect; for dropout inside a layer, use recurrent_dropout",
+                stacklevel=3,
+            )
 
     def _check_combinations(self) -> None:
         for name in ("proj_size", "cell_clip", "peephole"):
@@ -106,13 +117,21 @@ class RnnConfig:
         return len(self.directions) * self.state_size
 
 
-def check_config(config: Any) -> None:
+jax.export.register_pytree_node_serialization(
+    RnnConfig,
+    serialized_name="jaxops.RnnConfig",
+    serialize_auxdata=lambda config: json.dumps(dataclasses.asdict(config)).encode(),
+    deserialize_auxdata=lambda data: RnnConfig(**json.loads(data)),
+)
+
+
+def check_config(config: object) -> None:
     """Raises unless `config` is an `RnnConfig`."""
     if not isinstance(config, RnnConfig):
         raise TypeError(f"config must be a jaxops.RnnConfig, got {type(config).__name__}")
 
 
-def _clip_range(clip: Any) -> tuple[float, float]:
+def _clip_range(clip: object) -> tuple[float, float]:
     pair = tuple(clip) if isinstance(clip, tuple | list) else None
     if pair is None:
         bound = checks.as_float("cell_clip", clip)

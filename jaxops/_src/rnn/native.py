@@ -12,6 +12,7 @@ from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES
 from jaxops._src.rnn.params import Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
+from jaxops._src.rnn.steps import dropped
 
 _CELLS = ("lstm", "gru", "tanh", "relu")  # Cell in cpu/rnn/layer.h
 _WEIGHTS = ("input_kernel", "recurrent_kernel", "input_bias", "recurrent_bias")
@@ -81,7 +82,8 @@ def backward_weights(
     width = GATES[spec.config.cell] * spec.config.hidden_size
     shapes = [(args.x.shape[2], width), (spec.config.hidden_size, width), (width,), (width,)]
     results = [*shapes] * len(args.weights)
-    found = _call("rnn_backward_weights", spec, args, results, [args.x, saved.h, *deltas])
+    read = dropped(args.dropout, saved.h)
+    found = _call("rnn_backward_weights", spec, args, results, [args.x, read, *deltas])
     return tuple(
         {name: found[4 * index + _WEIGHTS.index(name)] for name in weights}
         for index, weights in enumerate(args.weights)
@@ -98,7 +100,7 @@ def _call(
 ) -> list[jax.Array]:
     config = spec.config
     steps, rows = spec.order.steps_and_rows(args.x)
-    resets = None if args.masks.resets is None else args.masks.resets.astype(jnp.int32)
+    masks = [None if each is None else each.astype(jnp.int32) for each in args.masks]
     constants = {
         "cell": _CELLS.index(config.cell),
         "steps": steps,
@@ -109,4 +111,4 @@ def _call(
         "reverse": config.reverse,
         "time_major": spec.time_major,
     }
-    return library.call(kernel, results, [args.masks.lengths, resets, *arguments], constants)
+    return library.call(kernel, results, [*masks, args.dropout, *arguments], constants)

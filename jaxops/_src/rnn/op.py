@@ -48,6 +48,7 @@ class _Passes:
     lacks: Objection[LayerSpec, LayerArgs] = no_objection
     slower: Objection[LayerSpec, LayerArgs] = no_objection
     slower_backward: Objection[LayerSpec, LayerArgs] = no_objection
+    takes_dcs: bool = False  # whether its backward pass takes a cotangent for every step's c
 
 
 _PASSES = (
@@ -67,6 +68,7 @@ _PASSES = (
         lacks=cuda.lacks,
         slower=cuda.slower,
         slower_backward=cuda.slower_backward,
+        takes_dcs=True,
     ),
     _Passes(
         pallas.PALLAS,
@@ -79,11 +81,20 @@ _PASSES = (
         XLA,
         functools.partial(hoisted.forward, scan),
         functools.partial(hoisted.backward_data, scan),
+        takes_dcs=True,
     ),
 )
 
 
 def _whole(passes: _Passes) -> Implementation[LayerSpec, LayerArgs]:
+    def forward(
+        spec: LayerSpec, target: Target, args: LayerArgs, wanted: LayerArgs | None
+    ) -> tuple[Arrays, Arrays]:
+        if not spec.every_c:
+            return passes.forward(spec, target, args, wanted)
+        outputs, saved = passes.forward(spec, target, args, jax.tree.map(lambda _: True, args))
+        return (*outputs, hoisted.cell_states(spec, args, Saved(*saved))), saved if wanted else ()
+
     def backward(
         spec: LayerSpec,
         target: Target,
@@ -93,18 +104,21 @@ def _whole(passes: _Passes) -> Implementation[LayerSpec, LayerArgs]:
         cotangents: Cotangents,
     ) -> LayerArgs:
         y = jnp.zeros((*args.x.shape[:2], spec.config.output_size), args.x.dtype)
-        pairs = zip(cotangents, (y, *args.state), strict=True)
+        pairs = zip(cotangents, (y, *args.state), strict=False)
         filled = tuple(jnp.zeros_like(like) if each is None else each for each, like in pairs)
-        saved = Saved(*residuals)
-        if passes.backward:
-            (dx, dh, *dc), dweights = passes.backward(spec, target, args, saved, filled)
+        dcs = tuple(each for each in cotangents[3:] if each is not None)
+        spec = dataclasses.replace(spec, every_c=bool(dcs))
+        chosen = passes if passes.takes_dcs or not dcs else _PASSES[-1]
+        call = spec, target, args, Saved(*residuals)
+        if chosen.backward:
+            (dx, dh, *dc), dweights = chosen.backward(*call, filled + dcs)
         else:
-            (dx, dh, *dc), deltas = passes.backward_data(spec, target, args, saved, filled)
-            dweights = passes.backward_weights(spec, target, args, saved, deltas)
+            (dx, dh, *dc), deltas = chosen.backward_data(*call, filled + dcs)
+            dweights = chosen.backward_weights(*call, deltas)
         return LayerArgs(dx, dweights, dh, dc[0] if dc else None, Masks())
 
     objections = passes.lacks, passes.slower, passes.slower_backward
-    return Implementation(passes.backend, passes.forward, backward, *objections)
+    return Implementation(passes.backend, forward, backward, *objections)
 
 
 def _half(
@@ -168,7 +182,11 @@ def _residuals(spec: LayerSpec, args: LayerArgs, wanted: LayerArgs) -> list[jax.
 
 def _example_axes(spec: LayerSpec) -> tuple[LayerArgs, tuple[int, ...], tuple[int, ...]]:
     rows = spec.order.batch_axis
-    return LayerArgs._make([rows, None, 1, 1, Masks._make([0, rows])]), (rows, 1, 1), (2, 2)
+    return (
+        LayerArgs._make([rows, None, 1, 1, Masks._make([0, rows, rows]), 1]),
+        (rows, 1, 1, rows),
+        (2, 2),
+    )
 
 
 LAYER = Op(

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jaxops._src import checks
@@ -40,16 +41,27 @@ def param_shapes(config: RnnConfig) -> dict[str, dict[str, dict[str, tuple[int, 
     }
 
 
-def init_rnn(key: jax.Array, config: RnnConfig, dtype: DTypeLike = jnp.float32) -> Params:
+def init_rnn(
+    key: jax.Array,
+    config: RnnConfig,
+    dtype: DTypeLike = jnp.float32,
+    *,
+    kernel_init: Initializer | None = None,
+    recurrent_init: Initializer | None = None,
+    forget_bias: float = 0.0,
+) -> Params:
     """Draws the parameters of a recurrent network.
 
-    Kernels and peepholes are uniform in `[-1/sqrt(H), 1/sqrt(H)]`, as in PyTorch. Biases are 0,
-    except that an LSTM's forget gate starts at 1, as in Keras, so that it remembers at first.
+    By default, kernels and peepholes are uniform in `[-1/sqrt(H), 1/sqrt(H)]`, as in PyTorch.
+    Biases are 0, except that an LSTM's forget gate starts at 1, as in Keras, so that it remembers.
 
     Args:
         key: A `jax.random` key.
         config: The architecture.
         dtype: The floating dtype of the parameters.
+        kernel_init: One of `jax.nn.initializers`, for each `input_kernel` with all its gates.
+        recurrent_init: The same for each `recurrent_kernel`.
+        forget_bias: LSTM only: added to the 1 that the forget gate's bias starts at.
 
     Returns:
         Nested dicts, `params["layer_0"]["forward" or "reverse"][name]`. With G gates, in the
@@ -67,14 +79,23 @@ def init_rnn(key: jax.Array, config: RnnConfig, dtype: DTypeLike = jnp.float32) 
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a floating dtype such as jnp.float32, got {dtype}")
     hidden = config.hidden_size
-    forget_bias = "recurrent_bias" if config.bias == "recurrent" else "input_bias"
+    forget_home = "recurrent_bias" if config.bias == "recurrent" else "input_bias"
+    forget_bias = checks.as_float("forget_bias", forget_bias)
+    if forget_bias and (config.cell != "lstm" or config.bias == "none"):
+        raise ValueError("forget_bias needs cell='lstm' with a bias; remove it")
+    chosen = {
+        "input_kernel": _check_initializer("kernel_init", kernel_init),
+        "recurrent_kernel": _check_initializer("recurrent_init", recurrent_init),
+    }
 
     def draw(key: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Array:
+        wide = checks.accumulator_dtype(dtype)
+        if initializer := chosen.get(name):
+            return initializer(key, shape, wide).astype(dtype)
         if not name.endswith("bias"):
-            wide = checks.accumulator_dtype(dtype)
             return jax.random.uniform(key, shape, wide, -(hidden**-0.5), hidden**-0.5).astype(dtype)
-        if config.cell == "lstm" and name == forget_bias:
-            return jnp.repeat(jnp.array([0, 1, 0, 0], dtype), hidden)
+        if config.cell == "lstm" and name == forget_home:
+            return jnp.repeat(jnp.array([0, 1 + forget_bias, 0, 0], dtype), hidden)
         return jnp.zeros(shape, dtype)
 
     shapes, tree = jax.tree.flatten_with_path(
@@ -87,7 +108,20 @@ def init_rnn(key: jax.Array, config: RnnConfig, dtype: DTypeLike = jnp.float32) 
     )
 
 
-def check_params(config: RnnConfig, params: Any) -> Params:
+def _check_initializer(name: str, initializer: Initializer | None) -> Initializer | None:
+    if initializer is None:
+        return None
+    try:
+        jax.eval_shape(lambda: initializer(jax.random.key(0), (2, 2), jnp.float32).shape)
+    except (TypeError, AttributeError) as error:
+        raise TypeError(
+            f"{name} must be a function of (key, shape, dtype), such as "
+            f"jax.nn.initializers.orthogonal(), with its parentheses; got {initializer!r}"
+        ) from error
+    return initializer
+
+
+def check_params(config: RnnConfig, params: object) -> Params:
     """Returns `params` as plain dicts of JAX arrays, or raises with the first misfit."""
     check_config(config)
     return _check_node("params", params, param_shapes(config))

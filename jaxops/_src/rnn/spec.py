@@ -23,6 +23,7 @@ class LayerSpec:
     config: RnnConfig
     time_major: bool
     precision: lax.Precision | None
+    every_c: bool = False  # whether an LSTM also returns the c of every step
 
     @property
     def order(self) -> Order:
@@ -31,13 +32,17 @@ class LayerSpec:
 
 
 class LayerArgs(NamedTuple):
-    """The arrays of a layer's call. The outputs are `(y, h)`, and `c` for an LSTM."""
+    """The arrays of a layer's call.
+
+    The outputs are `(y, h)`, then `c` for an LSTM, then with `every_c` an array like `y`.
+    """
 
     x: jax.Array  # [B, T, I] or [T, B, I]; y has its dtype
     weights: tuple[Weights, ...]  # one per direction
     h: jax.Array  # [D, B, P], float32 or wider
     c: jax.Array | None  # [D, B, H], float32 or wider
     masks: Masks
+    dropout: jax.Array | None = None  # like h: the factors of h in the recurrent product
 
     @property
     def state(self) -> tuple[jax.Array, ...]:

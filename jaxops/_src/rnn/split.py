@@ -12,10 +12,10 @@ from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
 from jaxops._src.rnn import op, run
 from jaxops._src.rnn.arguments import (
-    Inputs,
     RnnState,
-    check_call,
+    check_inputs,
     check_shape,
+    check_spec,
     check_state,
     describe,
 )
@@ -41,6 +41,7 @@ def rnn_forward(
     state: RnnState | None = None,
     *,
     lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     time_major: bool = False,
     dropout_key: jax.Array | None = None,
@@ -59,10 +60,10 @@ def rnn_forward(
         >>> y.shape
         (2, 5, 16)
     """
-    given: Any = (params, x, state, lengths, resets, dropout_key)
-    spec, inputs = check_call(config, Inputs(*given), time_major, precision, implementation)
-    y, final, records = run.network(spec, implementation, True, inputs)
-    return y, final, Reserve(records, spec, implementation)
+    spec = check_spec(config, time_major, precision, implementation)
+    inputs = check_inputs(spec, params, x, state, (lengths, mask, resets), dropout_key)
+    found = run.network(spec, implementation, inputs, saving=True)
+    return found.y, found.final, Reserve(found.records, spec, implementation)
 
 
 def rnn_backward_data(
@@ -130,7 +131,7 @@ def rnn_backward_weights(config: RnnConfig, reserve: Reserve) -> Params:
     return _backward_weights(reserve)
 
 
-def _check_reserve(config: RnnConfig, reserve: Any) -> None:
+def _check_reserve(config: RnnConfig, reserve: object) -> None:
     check_config(config)
     if not isinstance(reserve, Reserve):
         raise TypeError(

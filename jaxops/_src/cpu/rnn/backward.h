@@ -22,6 +22,7 @@ class RnnBackward {
         kernels_(layer.directions, layer.width(), padded_ / kLanes),
         dh_(schedule_.most_rows() * padded_, schedule_.teams()),
         dc_(schedule_.most_rows() * padded_, schedule_.teams()),
+        product_(layer.dropout ? schedule_.most_rows() * padded_ : 0, schedule_.teams()),
         offsets_(even_offsets(schedule_.most_rows(), padded_)) {
     const int64_t T = layer.steps, B = layer.rows, D = layer.directions, H = layer.hidden;
     dy_ = call.argument({T, B, D, H});
@@ -86,9 +87,13 @@ class RnnBackward {
         pointers[g * live + i] = deltas + layer_.recurrent_delta(g) * H;
     }
     float *dh = dh_[task.team], *dc = dc_[task.team];
+    float* product = layer_.dropout ? product_[task.team] : dh;
     multiply({pointers, live, H, layer_.gates(), live}, kernels_[task.direction], task.units,
-             {dh, nullptr, dh}, offsets_.data(), step % 2);
+             {product, nullptr, layer_.dropout ? nullptr : dh}, offsets_.data(), step % 2);
     for (int64_t i = 0; i < live; ++i) {
+      float* row = dh + offsets_[i];
+      if (layer_.dropout)
+        layer_.drop(task.direction, task.rows[i], task.units, product + offsets_[i], row, row);
       if (!layer_.fresh(task.direction, step, task.rows[i])) continue;
       for (float* part : {dh, dc}) clear(part + offsets_[i] + task.units.begin, task.units.size());
     }
@@ -125,7 +130,7 @@ class RnnBackward {
   const Schedule schedule_;
   const int64_t padded_;
   const PackedMatrices kernels_;
-  const Scratch<> dh_, dc_;
+  const Scratch<> dh_, dc_, product_;
   const std::vector<int64_t> offsets_;
   const float *dy_, *last_dh_, *last_dc_, *kept_, *read_h_;
   float *first_dh_, *first_dc_, *deltas_;

@@ -21,6 +21,7 @@ class RnnForward {
         input_terms_(chunk_ * schedule_.most_rows() * (width_ + kLanes), schedule_.teams()),
         recurrent_terms_(schedule_.most_rows() * (width_ + kLanes), schedule_.teams()),
         cell_states_(schedule_.most_rows() * padded_, schedule_.teams()),
+        dropped_(layer.dropout ? schedule_.most_rows() * padded_ : 0, schedule_.workers()),
         offsets_(even_offsets(schedule_.most_rows(), width_ + kLanes)),
         zeros_(layer.hidden) {
     const int64_t T = layer.steps, B = layer.rows, D = layer.directions, H = layer.hidden;
@@ -142,7 +143,13 @@ class RnnForward {
       old_h[i] = zeros_.data();
       clear(cell_states_[task.team] + i * padded_ + begin, end - begin);
     }
-    multiply({old_h, live, H}, recurrent_kernels_[d], columns(task),
+    const float* dropped_h[Schedule::kMostRows];
+    for (int64_t i = 0; layer_.dropout && i < live; ++i) {
+      float* to = dropped_[task.worker] + i * padded_;
+      layer_.drop(d, task.rows[i], {0, H}, old_h[i], nullptr, to);
+      dropped_h[i] = to;
+    }
+    multiply({layer_.dropout ? dropped_h : old_h, live, H}, recurrent_kernels_[d], columns(task),
              {recurrent_terms_[task.team], biases_[2 * d + 1]}, offsets_.data(), step % 2);
 
     const float* input_terms = input_terms_[task.team] + input_term_at(step, 0);
@@ -185,7 +192,7 @@ class RnnForward {
   const Schedule schedule_;
   const int64_t padded_, width_, chunk_;
   const PackedMatrices input_kernels_, recurrent_kernels_;
-  const Scratch<> biases_, input_terms_, recurrent_terms_, cell_states_;
+  const Scratch<> biases_, input_terms_, recurrent_terms_, cell_states_, dropped_;
   const std::vector<int64_t> offsets_;
   const std::vector<float> zeros_;
   const float *x_, *first_h_, *first_c_;

@@ -11,11 +11,14 @@ namespace jaxops::JAXOPS_ISA {
 enum class Cell { kLstm, kGru, kTanh, kRelu };
 
 // A *step* counts in the order of processing: in reverse, step s reads time T - 1 - s.
+// Under a mask, each row's times are renumbered with the live ones first, so that the kernels see
+// only lengths. `position` and `slot` alone lead back to the real times.
 struct Layer {
   Cell cell;
   int64_t steps, rows, inputs, hidden, directions;
   bool reverse, time_major;
-  const int32_t *lengths, *resets;
+  const int32_t *lengths, *mask, *resets;
+  const float* dropout;  // [D, B, H]: the factors of h in the recurrent product
 
   explicit Layer(Call& call)
       : cell(Cell(call.integer("cell", 0, 3))),
@@ -27,7 +30,11 @@ struct Layer {
         reverse(call.flag("reverse")),
         time_major(call.flag("time_major")),
         lengths(call.argument<int32_t>({rows}, kOptional)),
-        resets(call.argument<int32_t>({steps, rows}, kOptional)) {}
+        mask(call.argument<int32_t>({steps, rows}, kOptional)),
+        resets(call.argument<int32_t>({steps, rows}, kOptional)),
+        dropout(call.argument({directions, rows, hidden}, kOptional)) {
+    if (mask) renumber();
+  }
 
   // In units of `hidden`: the gates, the values kept per step, and the deltas per step.
   int gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
@@ -43,14 +50,16 @@ struct Layer {
     return reversed(direction) ? steps - 1 - step : step;
   }
   int64_t length(int64_t row) const {
+    if (mask) return live_counts_[row];
     return lengths ? std::clamp<int64_t>(lengths[row], 0, steps) : steps;
   }
   // The index of a vector in x or y, and in the arrays that the passes exchange.
   int64_t position(int64_t time, int64_t row) const {
-    return time_major ? time * rows + row : row * steps + time;
+    return real_position(real_time(time, row), row);
   }
   int64_t slot(int64_t direction, int64_t step, int64_t row) const {
-    return (step * directions + direction) * rows + row;
+    const int64_t real_step = time(direction, real_time(time(direction, step), row));
+    return (real_step * directions + direction) * rows + row;
   }
 
   bool live(int64_t direction, int64_t step, int64_t row) const {
@@ -62,6 +71,38 @@ struct Layer {
     return resets && boundary < length(row) && resets[position(boundary, row)];
   }
   double work() const { return 1.0 * steps * rows * directions * width(); }
+
+  // Multiplies the units of `range` by a row's factors of recurrent dropout, and adds `base`.
+  void drop(int64_t direction, int64_t row, Range range, const float* from, const float* base,
+            float* to) const {
+    const float* factors = dropout + (direction * rows + row) * hidden;
+    for (int64_t u = range.begin; u < range.end; u += kLanes) {
+      const int64_t left = range.end - u;
+      store(to + u,
+            load(from + u, left) * load(factors + u, left) + (base ? load(base + u, left) : Vec{}),
+            left);
+    }
+  }
+
+ private:
+  int64_t real_time(int64_t time, int64_t row) const {
+    return mask ? real_times_[row * steps + time] : time;
+  }
+  int64_t real_position(int64_t time, int64_t row) const {
+    return time_major ? time * rows + row : row * steps + time;
+  }
+
+  void renumber() {
+    real_times_.resize(steps * rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto first = real_times_.begin() + row * steps;
+      const auto live = [&](int64_t time) { return mask[real_position(time, row)] != 0; };
+      std::iota(first, first + steps, 0);
+      live_counts_.push_back(std::stable_partition(first, first + steps, live) - first);
+    }
+  }
+
+  std::vector<int64_t> real_times_, live_counts_;
 };
 
 // Cuts the recurrence into tasks. Directions and groups of rows run from start to end with no
@@ -75,6 +116,7 @@ class Schedule {
     const int64_t* rows;      // longest first, so that the live ones are a prefix
     int64_t count;
     Range units;
+    int worker;
   };
 
   // A slice has a multiple of `unit` hidden units, so that its columns are whole panels.
@@ -110,6 +152,7 @@ class Schedule {
   }
 
   int64_t teams() const { return layer_.directions * (starts_.size() - 1); }
+  int workers() const { return workers_; }
   int64_t most_rows() const { return most_rows_; }
 
   // Calls body(task, phase) for each phase in order.
@@ -117,12 +160,15 @@ class Schedule {
   void run(int64_t phases, const Body& body) const {
     const bool sliced = slices_ > 1;
     parallel_phases(pool_, workers_, sliced ? phases : 1, teams() * slices_,
-                    [&](int64_t phase, int64_t index, int) {
+                    [&](int64_t phase, int64_t index, int worker) {
                       const int64_t team = sliced ? index % teams() : index,
                                     groups = starts_.size() - 1, group = team % groups;
-                      const Task task{team / groups, team, order_.data() + starts_[group],
+                      const Task task{team / groups,
+                                      team,
+                                      order_.data() + starts_[group],
                                       starts_[group + 1] - starts_[group],
-                                      panel_range(layer_.hidden, slices_, index / teams(), unit_)};
+                                      panel_range(layer_.hidden, slices_, index / teams(), unit_),
+                                      worker};
                       for (int64_t end = sliced ? phase + 1 : phases; phase < end; ++phase)
                         body(task, phase);
                     });

@@ -14,7 +14,7 @@ from jaxops._src.rnn.cuda.recurrence import FLOAT32, Cell, Gradients, Recurrence
 from jaxops._src.rnn.cuda.sweep import Frame, Scalars, Stream
 from jaxops._src.rnn.params import Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
-from jaxops._src.rnn.steps import only
+from jaxops._src.rnn.steps import dropped, only
 from jaxops._src.rnn.xla import hoisted, scan
 
 
@@ -26,8 +26,7 @@ def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
         return "reset_after=False"
     if (reason := lacks_dtype(args.x.dtype)) or target.gpu is None or args.x.size == 0:
         return reason
-    both = recurrence(spec, args, saving=True)
-    return both.forward_sweep(True).lacks(target.gpu) or both.backward_sweep().lacks(target.gpu)
+    return recurrence(spec, args, saving=True).lacks(target.gpu)
 
 
 def slower(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
@@ -51,21 +50,22 @@ def recurrence(spec: LayerSpec, args: LayerArgs, saving: bool) -> Recurrence:
     sizes = *spec.order.steps_and_rows(args.x), config.hidden_size
     frame = Frame(config.cell, spec.order, *sizes, dtype, is_exact(dtype, spec.precision))
     kept = Stream(FLOAT32, cells.KEPT[config.cell], in_step_order=True)
-    peepholes = 3 * config.peephole
+    read, dcs = Stream(dtype, 1, in_step_order=True), Stream(FLOAT32, 1)
+    peepholes, drops = 3 * config.peephole, args.dropout is not None
     cell = Cell(
         functools.partial(_step, config, saving),
         functools.partial(_step_backward, config),
         gates=gates,
         states=1 if args.c is None else 2,
-        weights=peepholes + _has_candidate_bias(config),
+        weights=peepholes + _has_candidate_bias(config) + drops,
         learned=peepholes,
         extras=(kept,) if saving else (),
-        recalled=(kept, Stream(dtype, 1, in_step_order=True)) if gru else (kept,),
+        recalled=(kept, *[read] * gru, *[dcs] * spec.every_c),
         shares_deltas=not gru,
     )
     masks = args.masks
     return Recurrence(
-        frame, cell, masks.lengths is not None, masks.resets is not None, config.bias != "none"
+        frame, cell, masks.skips, masks.resets is not None, config.bias != "none", drops
     )
 
 
@@ -107,7 +107,9 @@ def backward(
     flags = args.masks.in_steps(order, loop.frame.steps)
     stacked = {
         "input_kernel": jnp.split(loop.product(target, "mni,mng->ig", x, da, FLOAT32), count, -1),
-        "recurrent_kernel": list(loop.kernel_gradient(target, saved.h, db, flags)),
+        "recurrent_kernel": list(
+            loop.kernel_gradient(target, dropped(args.dropout, saved.h.astype(FLOAT32)), db, flags)
+        ),
         "input_bias": jnp.split(da.sum((0, 1), dtype=FLOAT32), count),
         "recurrent_bias": jnp.split(db.sum((0, 1), dtype=FLOAT32), count),
         "peephole": list(jnp.stack(found.weights, 1).sum(2)) if found.weights else [],
@@ -144,9 +146,9 @@ def _backward(
     saved: Saved,
     cotangents: Arrays,
 ) -> tuple[jax.Array, Gradients]:
-    dy, *dstate = cotangents
+    dy, dstate = cotangents[0], cotangents[1 : 1 + len(args.state)]
     flags = args.masks.in_steps(spec.order, loop.frame.steps)
-    recalled = saved[: len(loop.cell.recalled)]
+    recalled = [*saved[: 1 + (spec.config.cell == "gru")], *cotangents[3:]]
     found = loop.backward(
         target, dy, _kernels(args), dstate, _cell_weights(spec, args), flags, recalled
     )
@@ -182,13 +184,14 @@ def _has_candidate_bias(config: RnnConfig) -> bool:
 
 
 def _cell_weights(spec: LayerSpec, args: LayerArgs) -> list[jax.Array]:
-    """The three peepholes, or the bias of a GRU's b_n, each `[D, 1, H]`."""
+    """The three peepholes or the bias of a GRU's b_n, each `[D, 1, H]`, and any dropout."""
+    found = []
     if spec.config.peephole:
-        return list(jnp.stack([each["peephole"] for each in args.weights], 1)[:, :, None])
+        found += list(jnp.stack([each["peephole"] for each in args.weights], 1)[:, :, None])
     if _has_candidate_bias(spec.config):
         biases = jnp.stack([each["recurrent_bias"] for each in args.weights])
-        return [biases[:, None, 2 * spec.config.hidden_size :]]
-    return []
+        found.append(biases[:, None, 2 * spec.config.hidden_size :])
+    return found if args.dropout is None else [*found, args.dropout]
 
 
 def _step(
@@ -197,7 +200,9 @@ def _step(
     if config.cell == "lstm":
         *new, kept = cells.lstm(config, list(map(jnp.add, a, b)), state[1], weights)
     elif config.cell == "gru":
-        *new, kept = cells.gru(a, [*b[:2], sum(weights, b[2])], state[0])
+        *new, kept = cells.gru(
+            a, [*b[:2], b[2] + weights[0] if _has_candidate_bias(config) else b[2]], state[0]
+        )
     else:
         new = [cells.plain(config, a[0] + b[0])]
         kept = tuple(new)
@@ -213,6 +218,7 @@ def _step_backward(
         return Gradients((dr, dz, da_n), (dr, dz, db_n), (dh,), ())
     if config.cell != "lstm":
         return Gradients((), (cells.plain_backward(config, recalled[0], dstate[0]),), (zero,), ())
-    deltas, dc = cells.lstm_backward(config, recalled, dstate[0], dstate[1], weights)
-    dpeephole = cells.peephole_gradients(config, recalled, deltas) if config.peephole else ()
+    kept, dcs = recalled[: cells.KEPT["lstm"]], recalled[cells.KEPT["lstm"] :]
+    deltas, dc = cells.lstm_backward(config, kept, dstate[0], sum(dcs, dstate[1]), weights)
+    dpeephole = cells.peephole_gradients(config, kept, deltas) if config.peephole else ()
     return Gradients((), deltas, (zero, dc), dpeephole)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._src.backend.op import Arrays
-from jaxops._src.backend.target import Target
+from jaxops._src.backend.target import Gpu, Target
 from jaxops._src.rnn.cuda.sweep import Frame, Scalars, Stream, Sweep
 from jaxops._src.rnn.steps import Flags, cleared, held, only
 
@@ -58,17 +58,24 @@ class Recurrence:
     skips: bool  # whether some steps may not be live
     resets: bool
     biased: bool  # whether a comes without its bias
+    drops: bool = False  # whether the last of the cell's weights multiplies the h in the product
 
     def forward_sweep(self, saving: bool) -> Sweep:
         """Its vector is h. With `saving`, the h that each step read is kept."""
         cell, dtype = self.cell, self.frame.dtype
+        h_stream = Stream(dtype, 1, in_step_order=True)
 
         def step(b: Scalars, a: Scalars, carried: Scalars, flags: Scalars) -> Sequence[Scalars]:
             live, ends = self._read(flags)
             old, weights = carried[: cell.states], carried[cell.states :]
             new, extra = cell.forward(a, b, old, weights)
             state = cleared(ends, held(live, new, old))
-            return state[:1], (only(live, new[0]), *extra), (*state, *weights)
+            read = old[:1] if saving and self.drops else ()
+            return (
+                [self._dropped(weights, state[0])],
+                (only(live, new[0]), *extra, *read),
+                (*state, *weights),
+            )
 
         return Sweep(
             self.frame,
@@ -78,9 +85,9 @@ class Recurrence:
             inputs=(Stream(dtype, cell.gates),),
             carried=cell.states + cell.weights,
             flags=2 * (self.skips or self.resets),
-            vectors=Stream(dtype, 1, in_step_order=True),
-            outputs=(Stream(dtype, 1), *cell.extras),
-            keep_vectors=saving,
+            vectors=h_stream,
+            outputs=(Stream(dtype, 1), *cell.extras, *[h_stream] * (saving and self.drops)),
+            keep_vectors=saving and not self.drops,
             biased=self.biased,
         )
 
@@ -95,7 +102,7 @@ class Recurrence:
             (dy, *recalled), (dh, *dothers) = inputs, carried[: cell.states]
             weights = carried[cell.states :][: cell.weights]
             totals = carried[cell.states + cell.weights :]
-            dstate = cleared(ends, (dh + product[0], *dothers))
+            dstate = cleared(ends, (dh + self._dropped(weights, product[0]), *dothers))
             found = cell.backward(recalled, (dstate[0] + dy, *dstate[1:]), weights)
             da, db, dweights = (
                 [only(live, each) for each in part]
@@ -117,6 +124,10 @@ class Recurrence:
             keep_vectors=True,
         )
 
+    def lacks(self, gpu: Gpu) -> str | None:
+        """Objects if either pass has no plan."""
+        return self.forward_sweep(True).lacks(gpu) or self.backward_sweep().lacks(gpu)
+
     def forward(
         self,
         target: Target,
@@ -134,10 +145,11 @@ class Recurrence:
         the parts of `state` are `[D, B, H]`, to which the `weights` broadcast.
         """
         state = cleared(None if flags.fresh is None else flags.fresh[0], state)
-        first = [*state, *_spread(weights, state[0]), state[0]]
+        first = [*state, *_spread(weights, state[0]), self._dropped(weights, state[0])]
         read, (y, *extras), last = self.forward_sweep(saving).run(
             target, kernel.mT, first, _bits(flags), [a], bias
         )
+        read = extras.pop() if saving and self.drops else read
         return y, last[: len(state)], read, tuple(extras)
 
     def backward(
@@ -162,7 +174,8 @@ class Recurrence:
         # The first step's product is left to XLA, which drops it if the state needs no gradient.
         in_time = jnp.split(order.swap(db), len(order.reverse), -1)
         ends = [each[-reverse] for each, reverse in zip(in_time, order.reverse, strict=True)]
-        dh = last[0] + self.product(target, "dbg,dhg->dbh", jnp.stack(ends), kernel, FLOAT32)
+        product = self.product(target, "dbg,dhg->dbh", jnp.stack(ends), kernel, FLOAT32)
+        dh = last[0] + self._dropped(weights, product)
         dfirst = cleared(
             None if flags.fresh is None else flags.fresh[0], (dh, *last[1 : cell.states])
         )
@@ -188,6 +201,9 @@ class Recurrence:
         return jnp.einsum(
             formula, *operands, precision=precision, preferred_element_type=wide
         ).astype(dtype)
+
+    def _dropped(self, weights: Scalars, h: jax.Array) -> jax.Array:
+        return h * weights[-1] if self.drops else h
 
     def _read(self, flags: Scalars) -> tuple[jax.Array | None, jax.Array | None]:
         """Whether a step is live, and whether the state is zeroed after it."""

@@ -41,6 +41,8 @@ def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
         return "proj_size"
     if not config.reset_after:
         return "reset_after=False"
+    if args.dropout is not None:
+        return "recurrent_dropout"
     if config.hidden_size > MAX_HIDDEN_SIZE:
         return f"room on the chip for hidden_size={config.hidden_size} (at most {MAX_HIDDEN_SIZE})"
     if args.x.dtype not in ("float32", "bfloat16", "float16"):

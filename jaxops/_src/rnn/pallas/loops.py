@@ -30,7 +30,11 @@ def forward(
     results = {"h": 1, "kept": cells.KEPT[spec.config.cell]} if save else {"h": 1}
     found, final = _launch(kernels.forward, spec, target, loop, {"inputs": inputs}, state, results)
     hs = found["h"]
-    return hs, final, Saved(found["kept"], scan.states_read(loop, state[0], hs)) if save else None
+    return (
+        hs,
+        final,
+        Saved(found["kept"], scan.states_read(loop.fresh, state[0], hs)) if save else None,
+    )
 
 
 def backward(

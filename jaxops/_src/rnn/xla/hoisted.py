@@ -15,7 +15,7 @@ from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES, RnnConfig
 from jaxops._src.rnn.params import Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
-from jaxops._src.rnn.steps import only
+from jaxops._src.rnn.steps import dropped, only
 from jaxops._src.rnn.xla.scan import Recurrence
 
 
@@ -38,11 +38,15 @@ def backward_data(
     loops: Any, spec: LayerSpec, target: Target, args: LayerArgs, saved: Saved, cotangents: Arrays
 ) -> tuple[Arrays, Arrays]:
     """The gradients of `(x, h)` or `(x, h, c)`, and the deltas."""
-    dy, *dstate = cotangents
     live, wide, hidden = _live(spec, args), args.h.dtype, spec.config.hidden_size
-    dy = spec.order.to_steps(jnp.split(spec.order.swap(dy).astype(wide), len(args.weights), -1))
-    loop, saved = _recurrence(spec, args), Saved(saved.gates, saved.h.astype(wide))
-    deltas, dfirst = loops.backward(spec, target, loop, saved, dy, tuple(dstate))
+    dstate, count = cotangents[1 : 1 + len(args.state)], len(args.weights)
+    dy, *dcs = (
+        spec.order.to_steps(jnp.split(spec.order.swap(each).astype(wide), count, -1))
+        for each in (cotangents[0], *cotangents[3:])
+    )
+    loop = _recurrence(spec, args)._replace(dcs=dcs[0] if dcs else None)
+    saved = Saved(saved.gates, saved.h.astype(wide))
+    deltas, dfirst = loops.backward(spec, target, loop, saved, dy, dstate)
 
     def through_input(delta: jax.Array, weights: Weights) -> jax.Array:
         delta = delta[..., : GATES[spec.config.cell] * hidden]
@@ -64,6 +68,8 @@ def backward_weights(
     config, hidden, live = spec.config, spec.config.hidden_size, _live(spec, args)
     x = only(live, spec.order.swap(args.x))
 
+    saved = saved._replace(h=dropped(args.dropout, saved.h.astype(args.h.dtype)))
+
     def outer(left: jax.Array, right: jax.Array) -> jax.Array:
         return _einsum(spec, target, "tbi,tbg->ig", left, right, args.x.dtype, args.h.dtype)
 
@@ -78,7 +84,7 @@ def backward_weights(
         }
         if config.cell == "gru":
             gates, candidate = delta[..., : 2 * hidden], delta[..., 3 * hidden :]
-            seen = h if config.reset_after else h.astype(kept.dtype) * kept[..., :hidden]
+            seen = h if config.reset_after else h * kept[..., :hidden]
             found["recurrent_kernel"] = jnp.hstack([outer(h, gates), outer(seen, candidate)])
             found["recurrent_bias"] = jnp.hstack([gates.sum((0, 1)), candidate.sum((0, 1))])
         else:
@@ -95,6 +101,12 @@ def backward_weights(
         return {name: found[name].astype(w.dtype) for name, w in args.weights[index].items()}
 
     return tuple(direction(i, name == "reverse") for i, name in enumerate(config.directions))
+
+
+def cell_states(spec: LayerSpec, args: LayerArgs, saved: Saved) -> jax.Array:
+    """An LSTM's c after every step, laid out like y, from what any implementation saved."""
+    cs = cells.lstm_cell_state(spec.config, jnp.split(saved.gates, cells.KEPT["lstm"], -1))
+    return spec.order.swap(only(_live(spec, args), jnp.concatenate(spec.order.from_steps(cs), -1)))
 
 
 def _input_term(
@@ -137,6 +149,7 @@ def _recurrence(spec: LayerSpec, args: LayerArgs) -> Recurrence:
         peephole=None if peephole is None else peephole.swapaxes(0, 1)[:, :, None],
         live=live,
         fresh=fresh,
+        dropout=args.dropout,
     )
 
 

@@ -11,7 +11,7 @@ from jaxops._src.backend.target import Target
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES
 from jaxops._src.rnn.spec import LayerSpec, Saved
-from jaxops._src.rnn.steps import cleared, held
+from jaxops._src.rnn.steps import cleared, dropped, held
 
 
 class Recurrence(NamedTuple):
@@ -23,6 +23,8 @@ class Recurrence(NamedTuple):
     peephole: jax.Array | None  # [3, D, 1, H]
     live: jax.Array | None  # [T, D, B, 1] bool: false at padded steps
     fresh: jax.Array | None  # [T, D, B, 1] bool: the state is zeroed before this step
+    dropout: jax.Array | None = None  # [D, B, P]: the factors of h in the product
+    dcs: jax.Array | None = None  # [T, D, B, H]: going backward, the cotangent of each step's c
 
 
 def forward(
@@ -38,7 +40,7 @@ def forward(
     kernel, candidate_kernel = _split_kernel(spec, loop.kernel)
 
     def cell(a: jax.Array, h: jax.Array, c: Any = None) -> tuple[Arrays, Arrays]:
-        b = _product(spec, h, kernel)
+        b = _product(spec, dropped(loop.dropout, h), kernel)
         if config.cell == "lstm":
             if target.platform == "cpu" and not config.peephole:
                 h, c, kept = cells.lstm_joined(config, a + b, c)
@@ -57,7 +59,7 @@ def forward(
                 jnp.split(a, gates, -1),
                 terms,
                 h,
-                lambda v: _product(spec, v, candidate_kernel) + bias,
+                lambda v: _product(spec, dropped(loop.dropout, v), candidate_kernel) + bias,
             )
         return (h,), kept
 
@@ -68,14 +70,14 @@ def forward(
         return new, (new[0], jnp.concatenate(kept, -1) if save else None)
 
     final, (hs, kept) = lax.scan(
-        step, state, (inputs, loop.live, loop.fresh), unroll=_unroll(target, inputs)
+        step, state, (inputs, loop.live, loop.fresh), unroll=unroll(target, inputs)
     )
-    return hs, final, Saved(kept, states_read(loop, state[0], hs)) if save else None
+    return hs, final, Saved(kept, states_read(loop.fresh, state[0], hs)) if save else None
 
 
-def states_read(loop: Recurrence, first: jax.Array, hs: jax.Array) -> jax.Array:
+def states_read(fresh: jax.Array | None, first: jax.Array, hs: jax.Array) -> jax.Array:
     """The h that each step read, from the h that each step left (held over padded steps)."""
-    return cleared(loop.fresh, (jnp.concatenate([first[None], hs])[:-1],))[0]
+    return cleared(fresh, (jnp.concatenate([first[None], hs])[:-1],))[0]
 
 
 def backward(
@@ -91,32 +93,34 @@ def backward(
     kernel, candidate_kernel = (each.mT for each in _split_kernel(spec, loop.kernel))
     projection = None if loop.projection is None else loop.projection.mT
 
+    def to_h(delta: jax.Array, transposed: jax.Array) -> jax.Array:
+        return dropped(loop.dropout, _product(spec, delta, transposed))
+
     def cell(kept: Any, h: jax.Array, dh: jax.Array, dc: Any = None) -> tuple[Arrays, Arrays]:
         if config.cell == "lstm":
             inner = dh if projection is None else _product(spec, dh, projection)
             deltas, dc = cells.lstm_backward(config, kept, inner, dc, peephole)
             joined = jnp.concatenate(deltas, -1)
-            return (_product(spec, joined, kernel), dc), (joined, dh)[: 1 + bool(config.proj_size)]
+            return (to_h(joined, kernel), dc), (joined, dh)[: 1 + bool(config.proj_size)]
         if config.cell != "gru":
             delta = cells.plain_backward(config, kept[0], dh)
-            return (_product(spec, delta, kernel),), (delta,)
+            return (to_h(delta, kernel),), (delta,)
         if config.reset_after:
             deltas, direct = cells.gru_backward(kept, h, dh)
         else:
-            deltas, direct = cells.gru_backward(
-                kept, h, dh, lambda v: _product(spec, v, candidate_kernel)
-            )
+            deltas, direct = cells.gru_backward(kept, h, dh, lambda v: to_h(v, candidate_kernel))
         recurrent = jnp.concatenate([*deltas[:2], *deltas[3:] * config.reset_after], -1)
-        return (direct + _product(spec, recurrent, kernel),), (jnp.concatenate(deltas, -1),)
+        return (direct + to_h(recurrent, kernel),), (jnp.concatenate(deltas, -1),)
 
     def step(dstate: Arrays, xs: Any) -> tuple[Arrays, Arrays]:
-        kept, h, dy, live, fresh = xs
+        kept, h, dy, dcs, live, fresh = xs
         kept = jnp.split(kept, cells.KEPT[config.cell], -1)
-        before, deltas = cell(kept, h, dstate[0] + dy, *dstate[1:])
+        dc = dstate[1:] if dcs is None else (dstate[1] + dcs,)
+        before, deltas = cell(kept, h, dstate[0] + dy, *dc)
         return held(live, cleared(fresh, before), dstate), deltas
 
-    xs = (saved.gates, saved.h, dy, loop.live, loop.fresh)
-    dstate, deltas = lax.scan(step, dstate, xs, reverse=True, unroll=_unroll(target, dy))
+    xs = (saved.gates, saved.h, dy, loop.dcs, loop.live, loop.fresh)
+    dstate, deltas = lax.scan(step, dstate, xs, reverse=True, unroll=unroll(target, dy))
     return deltas, dstate
 
 
@@ -144,6 +148,6 @@ def _product(spec: LayerSpec, value: jax.Array, kernel: jax.Array) -> jax.Array:
     return result[None] if one else result
 
 
-def _unroll(target: Target, steps: jax.Array) -> int:
+def unroll(target: Target, steps: jax.Array) -> int:
     """On a GPU the loop's counter, test and stores each cost a launch; unrolling shares them."""
     return 8 if target.platform in ("cuda", "rocm") and isinstance(steps.shape[0], int) else 1

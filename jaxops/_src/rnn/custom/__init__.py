@@ -1,0 +1,1 @@
+"""`scan_cell`: recurrences whose cell is the caller's own function."""

@@ -1,0 +1,138 @@
+"""A user's cell as a value: its jaxpr, equal to that of any cell which computes the same.
+
+The arrays that a cell closes over or takes as weights become arguments, so they get gradients,
+and a new closure on each call finds the program that was compiled for the last one.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from jaxops._src.backend.op import Arrays
+from jaxops._src.rnn.custom import elementwise
+
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedCell:
+    """One step: `(*a, *b, *state, *weights) -> state`."""
+
+    jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
+    gates: int
+    states: int
+    fingerprint: Hashable = dataclasses.field(repr=False)
+
+    def __call__(self, *groups: Sequence[jax.Array]) -> Arrays:
+        """Of `(a, b, state, weights)`, in the shapes that it was traced with."""
+        return tuple(jax.core.eval_jaxpr(self.jaxpr, (), *(x for each in groups for x in each)))
+
+    def on_elements(self, *groups: Sequence[jax.Array]) -> Arrays:
+        """The same for an elementwise cell, on arrays that have any one shape."""
+        return elementwise.evaluate(
+            ClosedJaxpr(self.jaxpr, ()), [x for each in groups for x in each]
+        )
+
+
+def trace(
+    step: Callable[[Arrays, Arrays, Arrays], Arrays], gates: int, state: Arrays
+) -> tuple[TracedCell, Arrays]:
+    """Traces `step(a, b, state)`. Returns the cell, and the weights to call it with."""
+    terms = (state[0],) * gates
+    with jax.disable_jit():  # inlines nested functions, so that what they do to weights is seen
+        closed = jax.make_jaxpr(step)(terms, terms, state)
+    loop, weights = _hoist(closed)
+    derivative = _derivative(loop, (*terms, *terms, *state, *weights))
+    return TracedCell(loop, gates, len(state), (_fingerprint(loop), derivative)), weights
+
+
+def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, Arrays]:
+    """Computes, once, all that depends on no step, such as `weights[0]` or `softplus(weights)`.
+
+    Returns what is left of the jaxpr, and the results that it takes as further arguments.
+    """
+    jaxpr, varying, constant = closed.jaxpr, set(closed.jaxpr.invars), set[Var]()
+    before, inside = [], []
+    for equation in jaxpr.eqns:
+        operands = {each for each in equation.invars if isinstance(each, Var)}
+        if operands & varying or equation.effects:
+            varying.update(equation.outvars)
+            inside.append(equation)
+            continue
+        before.append(equation)
+        # A kernel would rather have a literal in its code than in a register.
+        if operands <= constant and elementwise.knows(equation):
+            constant.update(equation.outvars)
+            inside.append(equation)
+    read = [*(atom for equation in inside for atom in equation.invars), *jaxpr.outvars]
+    made_inside = varying | constant
+    passed = list(dict.fromkeys(v for v in read if isinstance(v, Var) and v not in made_inside))
+    prologue = elementwise.excerpt(jaxpr, jaxpr.constvars, before, passed)
+    loop = elementwise.excerpt(jaxpr, [*jaxpr.invars, *passed], inside, jaxpr.outvars)
+    return loop, tuple(jax.core.eval_jaxpr(prologue, (), *closed.consts))
+
+
+def _derivative(jaxpr: Jaxpr, arguments: Arrays) -> Hashable:
+    """Tells apart cells that differ only in a custom derivative, which a jaxpr does not show."""
+    if not _has_custom_derivative(jaxpr):
+        return None
+
+    def gradients(*arguments: jax.Array) -> list[jax.Array]:
+        results, pullback = jax.vjp(lambda *xs: jax.core.eval_jaxpr(jaxpr, (), *xs), *arguments)
+        return [each for each in pullback(results) if each.dtype != jax.dtypes.float0]
+
+    try:
+        closed = jax.make_jaxpr(gradients)(*arguments)
+    except (NotImplementedError, ValueError):  # it has no gradient, which inference does not mind
+        return None
+    if any(isinstance(each, jax.core.Tracer) for each in closed.consts):
+        raise ValueError(
+            "cell has a custom derivative that closes over a traced array; make that array an "
+            "argument of the function that has the custom derivative"
+        )
+    return _fingerprint(closed)
+
+
+def _has_custom_derivative(jaxpr: Jaxpr) -> bool:
+    return any(
+        equation.primitive.name in _CUSTOM_DERIVATIVES
+        or any(map(_has_custom_derivative, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _fingerprint(value: object) -> Hashable:
+    """Equal for jaxprs that do the same to the same types, whatever their names and sources."""
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        jaxpr = value.jaxpr if isinstance(value, ClosedJaxpr) else value
+        variables = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in e.outvars)]
+        numbers = {variable: at for at, variable in enumerate(variables)}
+
+        def atoms(some: Sequence[Var | Literal]) -> Hashable:
+            return tuple(
+                (_bits(a.val), a.aval) if isinstance(a, Literal) else numbers[a] for a in some
+            )
+
+        return (
+            tuple(map(_bits, getattr(value, "consts", ()))),
+            tuple(each.aval for each in variables),
+            tuple((each.primitive, atoms(each.invars), _parameters(each)) for each in jaxpr.eqns),
+            atoms(jaxpr.outvars),
+        )
+    if isinstance(value, tuple | list):
+        return tuple(map(_fingerprint, value))
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _parameters(equation: JaxprEqn) -> Hashable:
+    if equation.primitive.name in _CUSTOM_DERIVATIVES:  # the rest are new functions on each call
+        return _fingerprint(equation.params["call_jaxpr"])
+    return _fingerprint(sorted(equation.params.items()))
+
+
+def _bits(value: jax.Array) -> bytes:
+    is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
