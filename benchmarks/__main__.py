@@ -11,11 +11,11 @@ from typing import Any
 # PyTorch needs some of a GPU's memory too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from benchmarks import contenders, conv, losses, report, rmsprop, rnn, timing
+from benchmarks import cells, contenders, conv, losses, report, rmsprop, rnn, timing
 from jaxops.__main__ import describe
 
 _FAMILIES: dict[str, Any] = {}
-for _module in (rnn, losses, conv, rmsprop):
+for _module in (rnn, cells, losses, conv, rmsprop):
     _FAMILIES |= _module.FAMILIES if contenders.on_cpu() else _module.GPU_FAMILIES
 _NAMES = ("xla", "bfloat16 state", "PyTorch", "ORT", "Flax", "optax", "lax")
 

@@ -17,6 +17,7 @@ _TYPES = {
     "bfloat16": "float",
     "float16": "float",
     "int32": "int",
+    "uint32": "u32",
     "bool": "bool",
 }
 _ROUNDING = {"bfloat16": "rounded_to<kBfloat16>", "float16": "rounded_to<kFloat16>"}
@@ -174,8 +175,11 @@ def _expression(equation: JaxprEqn, operands: list[str]) -> str:
         return _FOR_ANY_TYPE[name].format(*operands)
     if name in _FOR_FLOATS and floating:
         return _FOR_FLOATS[name].format(*operands)
-    if name == "bitcast_convert_type" and (dtype, parameters["new_dtype"]) == ("float32", "int32"):
-        return f"__float_as_uint({operands[0]})"  # as in `signbit`
+    if (
+        name == "bitcast_convert_type" and dtype is not None and dtype.itemsize == 4
+    ):  # as in `signbit`
+        bits = f"__float_as_uint({operands[0]})" if floating else operands[0]
+        return f"__uint_as_float({bits})" if parameters["new_dtype"] == "float32" else bits
     if name == "shift_right_arithmetic":
         return "{} >> minimum<u32>({}, 31)".format(*operands)
     if name == "abs":

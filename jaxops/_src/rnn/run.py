@@ -108,7 +108,7 @@ def _layers(
             outputs, saved = dispatch.apply_saving(op.LAYER, spec, args, implementation)
             records.append(Record(args, kept, saved))
         elif implementation is None and one_step.suits(spec, args):
-            choice.log(op.LAYER, "xla", "a single step needs no loop")
+            choice.log(op.LAYER.name, "xla", "a single step needs no loop")
             outputs = one_step.layer(spec, args)
         else:
             outputs = dispatch.apply(op.LAYER, spec, args, implementation)

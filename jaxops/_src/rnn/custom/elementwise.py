@@ -4,18 +4,18 @@ That is possible if it is elementwise. It is how a cell reaches the CUDA kernel,
 part in a `vmap` or a sharded `jit` as one larger or smaller batch.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxops._src.backend import sharding
 from jaxops._src.backend.op import Arrays
 from jaxops._src.cuda import translate
+from jaxops._src.rnn.custom.rules import Rules, floating
 
 # These change where an array lies or what its type says, and none of its values.
 _PLACING = ("pvary", "reshard", "sharding_constraint")
@@ -26,9 +26,11 @@ def knows(equation: JaxprEqn) -> bool:
     return _only_places(equation) or translate.knows(equation.primitive.name)
 
 
-def evaluate(closed: ClosedJaxpr, arguments: Sequence[jax.Array]) -> Arrays:
-    """The results for arguments that all have one shape. Raises `UntranslatableError`."""
-    jaxpr, like = closed.jaxpr, arguments[0]
+def evaluate(
+    closed: ClosedJaxpr, rules: Rules, arguments: Sequence[jax.Array], like: jax.Array
+) -> Arrays:
+    """The results for arguments that are all shaped `like`. Raises `UntranslatableError`."""
+    jaxpr = closed.jaxpr
     values = dict(zip(jaxpr.invars, arguments, strict=True))
 
     def constant(value: jax.Array, atom: Var | Literal) -> jax.Array:
@@ -42,43 +44,20 @@ def evaluate(closed: ClosedJaxpr, arguments: Sequence[jax.Array]) -> Arrays:
 
     values.update(zip(jaxpr.constvars, map(constant, closed.consts, jaxpr.constvars), strict=True))
     for equation in jaxpr.eqns:
-        results = _apply(jaxpr, equation, [read(each) for each in equation.invars], like)
+        results = _apply(equation, rules, [read(each) for each in equation.invars], like)
         values.update(zip(equation.outvars, results, strict=True))
     return tuple(map(read, jaxpr.outvars))
 
 
-def excerpt(
-    jaxpr: Jaxpr,
-    arguments: Sequence[Var],
-    equations: Sequence[JaxprEqn],
-    results: Sequence[Var | Literal],
-) -> Jaxpr:
-    """A function made of some of a jaxpr's equations."""
-    effects = frozenset().union(*(each.effects for each in equations))
-    return Jaxpr(
-        [],
-        list(arguments),
-        list(results),
-        list(equations),
-        effects,
-        jaxpr.debug_info.with_unknown_names(),
-    )
-
-
 def _apply(
-    jaxpr: Jaxpr, equation: JaxprEqn, operands: list[jax.Array], like: jax.Array
+    equation: JaxprEqn, rules: Rules, operands: list[jax.Array], like: jax.Array
 ) -> Sequence[jax.Array]:
-    name, called = equation.primitive.name, translate.called_jaxpr(equation)
-    if called and not operands:  # `evaluate` needs an argument to tell it the shape
-        unused = excerpt(called.jaxpr, jaxpr.invars[:1], called.jaxpr.eqns, called.jaxpr.outvars)
-        return evaluate(ClosedJaxpr(unused, ()), [like])
-    if called and name in ("custom_jvp_call", "custom_vjp_call"):
-        inputs = called.jaxpr.invars
-        alone = excerpt(jaxpr, inputs, [equation.replace(invars=inputs)], equation.outvars)
-        wrap = _with_custom_jvp if name == "custom_jvp_call" else _with_custom_vjp
-        return wrap(called, functools.partial(jax.core.eval_jaxpr, alone, ()))(*operands)
-    if called:
-        return evaluate(called, operands)
+    name = equation.primitive.name
+    if called := translate.called_jaxpr(equation):
+        if rule := rules.get(equation.outvars[0]):
+            wrap = _with_custom_jvp if name == "custom_jvp_call" else _with_custom_vjp
+            return wrap(called, rule)(*operands)
+        return evaluate(called, rules, operands, like)
     if _only_places(equation):
         return operands
     if name == "convert_element_type":
@@ -104,56 +83,35 @@ def _only_places(equation: JaxprEqn) -> bool:
     )
 
 
-Function = Callable[..., Sequence[jax.Array]]
+def _with_custom_jvp(primal: ClosedJaxpr, rule: ClosedJaxpr) -> Callable[..., Arrays]:
+    def jvp(operands: Arrays, tangents: Arrays) -> tuple[Arrays, tuple[object, ...]]:
+        results = _with_custom_jvp(primal, rule)(*operands)
+        moving = [tangents[at] for at in floating(operands)]
+        found = dict(zip(floating(results), _run(rule, *operands, *moving), strict=True))
+        return results, tuple(
+            found[at] if at in found else np.zeros(each.shape, jax.dtypes.float0)
+            for at, each in enumerate(results)
+        )
+
+    custom = jax.custom_jvp(lambda *operands: _run(primal, *operands))
+    custom.defjvp(jvp)  # type: ignore[arg-type]
+    return custom
 
 
-def _with_custom_jvp(primal: ClosedJaxpr, original: Function) -> Function:
-    """`primal` on any shape, with the derivative that `original` has on its own shapes."""
-    types = [_type(each) for each in primal.jaxpr.invars]
-    floats = [at for at, each in enumerate(types) if jnp.issubdtype(each.dtype, jnp.floating)]
+def _with_custom_vjp(primal: ClosedJaxpr, rule: ClosedJaxpr) -> Callable[..., Arrays]:
+    def backward(operands: Arrays, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
+        given = [cotangents[at] for at in floating(cotangents)]
+        found = dict(zip(floating(operands), _run(rule, *operands, *given), strict=True))
+        return tuple(map(found.get, range(len(operands))))
 
-    def rule(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-        def both(primals: Arrays, moving: Arrays) -> object:
-            return jax.jvp(
-                _of_some(original, primals, floats), [primals[at] for at in floats], moving
-            )
-
-        jaxpr = jax.make_jaxpr(both)(types, [types[at] for at in floats])
-        found = evaluate(jaxpr, [*primals, *(tangents[at] for at in floats)])
-        return found[: len(found) // 2], found[len(found) // 2 :]
-
-    function = jax.custom_jvp(lambda *operands: evaluate(primal, operands))
-    function.defjvp(rule)
+    function = jax.custom_vjp(lambda *operands: _run(primal, *operands))
+    function.defvjp(lambda *operands: (_run(primal, *operands), operands), backward)
     return function
 
 
-def _with_custom_vjp(primal: ClosedJaxpr, original: Function) -> Function:
-    """As `_with_custom_jvp`, for reverse mode."""
-    types = [_type(each) for each in primal.jaxpr.invars]
-    floats = [at for at, each in enumerate(types) if jnp.issubdtype(each.dtype, jnp.floating)]
-
-    def rule(primals: Arrays, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
-        def gradients(primals: Arrays, cotangents: Arrays) -> object:
-            moving = [primals[at] for at in floats]
-            return jax.vjp(_of_some(original, primals, floats), *moving)[1](cotangents)
-
-        jaxpr = jax.make_jaxpr(gradients)(types, [_type(each) for each in primal.jaxpr.outvars])
-        found = dict(zip(floats, evaluate(jaxpr, [*primals, *cotangents]), strict=True))
-        return tuple(map(found.get, range(len(types))))
-
-    function = jax.custom_vjp(lambda *operands: evaluate(primal, operands))
-    function.defvjp(lambda *operands: (evaluate(primal, operands), operands), rule)
-    return function
-
-
-def _of_some(function: Function, arguments: Arrays, places: Sequence[int]) -> Function:
-    """`function` of the arguments at these places, with the others fixed."""
-
-    def restricted(*moving: jax.Array) -> Sequence[jax.Array]:
-        changed = dict(zip(places, moving, strict=True))
-        return function(*(changed.get(at, each) for at, each in enumerate(arguments)))
-
-    return restricted
+def _run(closed: ClosedJaxpr, *arguments: jax.Array) -> Arrays:
+    """Inside a custom derivative, further ones are taken for the functions that they wrap."""
+    return evaluate(closed, {}, arguments, arguments[0])
 
 
 def _type(atom: Var | Literal) -> jax.ShapeDtypeStruct:

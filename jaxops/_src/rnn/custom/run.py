@@ -19,7 +19,7 @@ def scan(spec: CellSpec, implementation: str | None, args: CellArgs) -> Arrays:
     steps = spec.order.steps_and_rows(args.inputs)[0]
     args = args._replace(masks=args.masks.simplified(spec.order, steps))
     if implementation == "reference":
-        choice.log(SCAN_CELL, implementation, "it was asked for")
+        choice.log(SCAN_CELL.name, implementation, "it was asked for")
         return reference.scan_cell(spec.cell, spec, args)
     if reason := obstacle(spec.cell):
         if implementation == "cuda":
@@ -27,7 +27,7 @@ def scan(spec: CellSpec, implementation: str | None, args: CellArgs) -> Arrays:
                 f"scan_cell cannot use implementation='cuda': it lacks {reason}, which cell uses. "
                 "Pass implementation=None or 'xla'"
             )
-        choice.log(SCAN_CELL, "xla", f"not 'cuda': it lacks {reason}")
+        choice.log(SCAN_CELL.name, "xla", f"not 'cuda': it lacks {reason}")
         return general.scan_cell(spec, args)
 
     def elementwise(args: CellArgs) -> Arrays:

@@ -9,12 +9,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxops._src.backend.op import Arrays
-from jaxops._src.rnn.custom import elementwise
-
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+from jaxops._src.rnn.custom import elementwise, rules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +20,7 @@ class TracedCell:
     """One step: `(*a, *b, *state, *weights) -> state`."""
 
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
+    derivatives: rules.Rules = dataclasses.field(compare=False, repr=False)
     gates: int
     states: int
     fingerprint: Hashable = dataclasses.field(repr=False)
@@ -32,8 +31,9 @@ class TracedCell:
 
     def on_elements(self, *groups: Sequence[jax.Array]) -> Arrays:
         """The same for an elementwise cell, on arrays that have any one shape."""
+        arguments = [x for each in groups for x in each]
         return elementwise.evaluate(
-            ClosedJaxpr(self.jaxpr, ()), [x for each in groups for x in each]
+            ClosedJaxpr(self.jaxpr, ()), self.derivatives, arguments, arguments[0]
         )
 
 
@@ -45,8 +45,10 @@ def trace(
     with jax.disable_jit():  # inlines nested functions, so that what they do to weights is seen
         closed = jax.make_jaxpr(step)(terms, terms, state)
     loop, weights = _hoist(closed)
-    derivative = _derivative(loop, (*terms, *terms, *state, *weights))
-    return TracedCell(loop, gates, len(state), (_fingerprint(loop), derivative)), weights
+    # Two cells may differ only in a custom derivative, such as a spiking neuron's surrogate.
+    derivatives = rules.collect(loop)
+    fingerprint = _fingerprint([loop, *derivatives.values()])
+    return TracedCell(loop, derivatives, gates, len(state), fingerprint), weights
 
 
 def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, Arrays]:
@@ -70,38 +72,9 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, Arrays]:
     read = [*(atom for equation in inside for atom in equation.invars), *jaxpr.outvars]
     made_inside = varying | constant
     passed = list(dict.fromkeys(v for v in read if isinstance(v, Var) and v not in made_inside))
-    prologue = elementwise.excerpt(jaxpr, jaxpr.constvars, before, passed)
-    loop = elementwise.excerpt(jaxpr, [*jaxpr.invars, *passed], inside, jaxpr.outvars)
+    prologue = rules.excerpt(jaxpr, jaxpr.constvars, before, passed)
+    loop = rules.excerpt(jaxpr, [*jaxpr.invars, *passed], inside, jaxpr.outvars)
     return loop, tuple(jax.core.eval_jaxpr(prologue, (), *closed.consts))
-
-
-def _derivative(jaxpr: Jaxpr, arguments: Arrays) -> Hashable:
-    """Tells apart cells that differ only in a custom derivative, which a jaxpr does not show."""
-    if not _has_custom_derivative(jaxpr):
-        return None
-
-    def gradients(*arguments: jax.Array) -> list[jax.Array]:
-        results, pullback = jax.vjp(lambda *xs: jax.core.eval_jaxpr(jaxpr, (), *xs), *arguments)
-        return [each for each in pullback(results) if each.dtype != jax.dtypes.float0]
-
-    try:
-        closed = jax.make_jaxpr(gradients)(*arguments)
-    except (NotImplementedError, ValueError):  # it has no gradient, which inference does not mind
-        return None
-    if any(isinstance(each, jax.core.Tracer) for each in closed.consts):
-        raise ValueError(
-            "cell has a custom derivative that closes over a traced array; make that array an "
-            "argument of the function that has the custom derivative"
-        )
-    return _fingerprint(closed)
-
-
-def _has_custom_derivative(jaxpr: Jaxpr) -> bool:
-    return any(
-        equation.primitive.name in _CUSTOM_DERIVATIVES
-        or any(map(_has_custom_derivative, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
 
 
 def _fingerprint(value: object) -> Hashable:
@@ -128,7 +101,7 @@ def _fingerprint(value: object) -> Hashable:
 
 
 def _parameters(equation: JaxprEqn) -> Hashable:
-    if equation.primitive.name in _CUSTOM_DERIVATIVES:  # the rest are new functions on each call
+    if equation.primitive.name in rules.CUSTOM:  # the rest are new functions on each call
         return _fingerprint(equation.params["call_jaxpr"])
     return _fingerprint(sorted(equation.params.items()))
 

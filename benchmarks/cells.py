@@ -1,0 +1,193 @@
+"""Cells of one's own beside `lax.scan`, and single steps beside Flax's cells."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import nn
+
+import jaxops
+from benchmarks import contenders
+from benchmarks.contenders import Contender, Job, random
+
+
+def lstm(a: Any, b: Any, state: Any, weights: None) -> Any:
+    i, f, g, o = map(jnp.add, a, b)
+    c = nn.sigmoid(f) * state[1] + nn.sigmoid(i) * jnp.tanh(g)
+    return nn.sigmoid(o) * jnp.tanh(c), c
+
+
+def slstm(a: Any, b: Any, state: Any, weights: None) -> Any:
+    (i, f, z, o), (_, c, n, m) = map(jnp.add, a, b), state
+    f = nn.log_sigmoid(f) + m
+    m = jnp.maximum(f, i)
+    i, f = jnp.exp(i - m), jnp.exp(f - m)
+    c, n = f * c + i * jnp.tanh(z), f * n + i
+    return nn.sigmoid(o) * c / n, c, n, m
+
+
+def light_gru(a: Any, b: Any, state: Any, weights: None) -> Any:
+    z = nn.sigmoid(a[0] + b[0])
+    return (z * state[0] + (1 - z) * nn.relu(a[1] + b[1]),)
+
+
+def layer_norm_lstm(a: Any, b: Any, state: Any, weights: None) -> Any:
+    i, f, g, o = (nn.standardize(x + y) for x, y in zip(a, b, strict=True))
+    c = nn.sigmoid(f) * state[1] + nn.sigmoid(i) * jnp.tanh(g)
+    return nn.sigmoid(o) * jnp.tanh(c), c
+
+
+_GATES_AND_STATES = {lstm: (4, 2), slstm: (4, 4), light_gru: (2, 1), layer_norm_lstm: (4, 2)}
+
+
+class Cell(NamedTuple):
+    """Training, time-major. On a GPU the input product is included, to compare with `rnn`."""
+
+    cell: Callable[..., Any]
+    steps: int
+    batch: int
+    hidden: int
+    dtype: str = "float32"
+
+    def jobs(self) -> list[Job]:
+        (gates, states), hidden = _GATES_AND_STATES[self.cell], self.hidden
+        first, project = (
+            (np.zeros((self.batch, hidden), np.float32),) * states,
+            not contenders.on_cpu(),
+        )
+        kernels = [
+            random(n, hidden, gates * hidden, scale=0.3 * hidden**-0.5) for n in range(1 + project)
+        ]
+        x, dy = (
+            random(n, self.steps, self.batch, n * hidden) for n in (1 if project else gates, 1)
+        )
+
+        def ours(x: Any, recurrent: Any, *kernel: Any) -> Any:
+            inputs = x @ kernel[0] if kernel else x
+            return jaxops.scan_cell(self.cell, inputs, recurrent, first, time_major=True)[0]
+
+        def scan(x: Any, recurrent: Any, *kernel: Any) -> Any:
+            def step(state: Any, a: Any) -> Any:
+                b = state[0].astype(x.dtype) @ recurrent
+                state = self.cell(
+                    *(jnp.split(v.astype("float32"), gates, -1) for v in (a, b)), state, None
+                )
+                return state, state[0].astype(x.dtype)
+
+            return jax.lax.scan(step, first, x @ kernel[0] if kernel else x)[1]
+
+        def built_in(x: Any, recurrent: Any, kernel: Any) -> Any:
+            params = {
+                "layer_0": {"forward": {"input_kernel": kernel, "recurrent_kernel": recurrent}}
+            }
+            config = jaxops.RnnConfig("lstm", hidden, hidden, bias="none")
+            return jaxops.rnn(config, params, x, time_major=True)[0]
+
+        ways = {"jaxops": ours, "lax": scan}
+        if project and self.cell is lstm:
+            ways["jaxops rnn"] = built_in
+        arrays = [each.astype(self.dtype) for each in (dy, x, *kernels)]
+        builders = {
+            name: functools.partial(contenders.from_jax, contenders.with_gradients(run), *arrays)
+            for name, run in ways.items()
+        }
+        flops = 6 * self.steps * self.batch * sum(each.size for each in kernels)
+        return [Job("train", builders, (list(ways)[-1],), flops, tolerance=1e-3)]
+
+
+class Rollout(NamedTuple):
+    """Steps inside the user's own scan, with each output fed back so that nothing is hoisted."""
+
+    cell: str
+    batch: int
+    hidden: int
+    mapped: bool = False  # a row at a time, under `vmap`
+    steps: int = 64
+
+    def jobs(self) -> list[Job]:
+        kind = nnx.OptimizedLSTMCell if self.cell == "lstm" else nnx.GRUCell
+        module = kind(self.hidden, self.hidden, rngs=nnx.Rngs(0))
+        config, params = jaxops.interop.rnn_from_flax(module)
+        graph, variables = nnx.split(module)
+        x, dy = (random(seed, self.steps, self.batch, self.hidden) for seed in (0, 1))
+
+        def ours(params: Any, carry: Any, x: Any) -> Any:
+            return jaxops.rnn_step(config, params, x, carry)[::-1]
+
+        def flax(variables: Any, carry: Any, x: Any) -> Any:
+            return nnx.merge(graph, variables)(carry, x)
+
+        def build(step: Any, weights: Any, start: Any, train: bool) -> Contender:
+            def scan(weights: Any, x: Any) -> Any:
+                def body(carry: Any, x: Any) -> Any:
+                    carry = step(weights, carry[0], x + carry[1])
+                    return carry, carry[1]
+
+                return jax.lax.scan(body, (start(x.shape[1]), jnp.zeros_like(x[0])), x)[1]
+
+            def run(weights: Any, x: Any) -> Any:
+                if not self.mapped:
+                    return scan(weights, x)
+                return jax.vmap(scan, (None, 1), 1)(weights, x[:, :, None])[:, :, 0]
+
+            if not train:
+                return contenders.from_jax(run, weights, x)
+            both = contenders.with_gradients(run)
+            return contenders.from_jax(both, dy, weights, x, arrays=lambda out: [out[0], out[1][1]])
+
+        def flax_start(rows: int) -> Any:
+            zeros = jnp.zeros((rows, self.hidden))
+            return (zeros, zeros) if self.cell == "lstm" else zeros
+
+        ways = {
+            "jaxops": (ours, params, functools.partial(jaxops.init_rnn_state, config)),
+            "Flax": (flax, variables, flax_start),
+        }
+        flops = 2 * self.steps * self.batch * sum(each.size for each in jax.tree.leaves(params))
+        return [
+            Job(
+                mode,
+                {
+                    name: functools.partial(build, *way, mode == "train")
+                    for name, way in ways.items()
+                },
+                ("Flax",),
+                n * flops,
+                tolerance=1e-3,
+            )
+            for mode, n in (("forward", 1), ("train", 3))
+        ]
+
+
+def _named(*shapes: Cell) -> dict[str, Cell]:
+    return {f"{s.cell.__name__} T{s.steps} B{s.batch} H{s.hidden} {s.dtype}": s for s in shapes}
+
+
+FAMILIES = {
+    "cell": _named(
+        *(Cell(cell, 128, 32, 128) for cell in _GATES_AND_STATES),
+        Cell(slstm, 40, 64, 384),
+        Cell(light_gru, 200, 5, 100),
+        Cell(lstm, 100, 1, 256),
+    ),
+    "rnn-step": {
+        f"{s.cell} B{s.batch} H{s.hidden}{' mapped' * s.mapped}": s
+        for s in (
+            Rollout("gru", 1, 128),
+            Rollout("gru", 64, 128),
+            Rollout("lstm", 16, 256, True),
+            Rollout("lstm", 256, 64),
+        )
+    },
+}
+GPU_FAMILIES = {
+    "cell": _named(
+        Cell(lstm, 256, 32, 128),
+        Cell(lstm, 256, 64, 512, "bfloat16"),
+        Cell(slstm, 256, 64, 256, "bfloat16"),
+    )
+}

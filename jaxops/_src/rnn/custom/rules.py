@@ -1,0 +1,83 @@
+"""The custom derivatives in a cell, which its jaxpr holds only as Python functions, as jaxprs."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from jaxops._src.backend.op import Arrays
+
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+
+# By the first result of the equation. For a `custom_jvp`, from the operands and the tangents of the
+# floating ones to the results' tangents. For a `custom_vjp`, from the operands and the results'
+# cotangents to the gradients of the floating operands.
+Rules = Mapping[Var, ClosedJaxpr]
+
+
+def collect(jaxpr: Jaxpr) -> Rules:
+    """Traces the rule of each custom derivative, while the caller's meshes are still in force."""
+    found: dict[Var, ClosedJaxpr] = {}
+    for equation in jaxpr.eqns:
+        if equation.primitive.name not in CUSTOM:
+            for inner in jaxprs_in_params(equation.params):
+                found |= collect(inner)
+            continue
+        rule = found[equation.outvars[0]] = _trace(jaxpr, equation)
+        if any(isinstance(each, jax.core.Tracer) for each in rule.consts):
+            raise ValueError(
+                "cell has a custom derivative that closes over a traced array; make that array an "
+                "argument of the function that has the custom derivative"
+            )
+    return found
+
+
+def floating(arrays: Sequence[object]) -> list[int]:
+    """The places of the arrays that can have a derivative."""
+    return [
+        at for at, each in enumerate(arrays) if jnp.issubdtype(jax.typeof(each).dtype, jnp.floating)
+    ]
+
+
+def excerpt(
+    jaxpr: Jaxpr,
+    arguments: Sequence[Var],
+    equations: Sequence[JaxprEqn],
+    results: Sequence[Var | Literal],
+) -> Jaxpr:
+    """A function made of some of a jaxpr's equations."""
+    effects = frozenset().union(*(each.effects for each in equations))
+    source = jaxpr.debug_info.with_unknown_names()
+    return Jaxpr([], list(arguments), list(results), list(equations), effects, source)
+
+
+def _trace(jaxpr: Jaxpr, equation: JaxprEqn) -> ClosedJaxpr:
+    inputs = equation.params["call_jaxpr"].jaxpr.invars
+    alone = excerpt(jaxpr, inputs, [equation.replace(invars=inputs)], equation.outvars)
+    operands = [each.aval for each in inputs]
+    places = floating(operands)
+
+    def of_floats(operands: Arrays, *moving: jax.Array) -> list[jax.Array]:
+        changed = dict(zip(places, moving, strict=True))
+        results = jax.core.eval_jaxpr(
+            alone, (), *(changed.get(*each) for each in enumerate(operands))
+        )
+        return [results[at] for at in floating(results)]
+
+    def tangents(operands: Arrays, given: Arrays) -> object:
+        return jax.jvp(
+            functools.partial(of_floats, operands), [operands[at] for at in places], given
+        )[1]
+
+    def gradients(operands: Arrays, given: Arrays) -> object:
+        return jax.vjp(functools.partial(of_floats, operands), *(operands[at] for at in places))[1](
+            given
+        )
+
+    forward_mode = equation.primitive.name == "custom_jvp_call"
+    given = operands if forward_mode else [each.aval for each in equation.outvars]
+    return jax.make_jaxpr(tangents if forward_mode else gradients)(
+        operands, [given[at] for at in floating(given)]
+    )
