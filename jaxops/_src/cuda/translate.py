@@ -34,6 +34,9 @@ _FOR_ANY_TYPE = {
     "max": "maximum({0}, {1})",
     "min": "minimum({0}, {1})",
     "neg": "-{0}",
+    "shift_left": "u32({1}) < 32 ? u32({0}) << {1} : 0",
+    "shift_right_arithmetic": "int({0}) >> minimum<u32>({1}, 31)",
+    "shift_right_logical": "u32({1}) < 32 ? u32({0}) >> {1} : 0",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
     "square": "{0} * {0}",
 }
@@ -44,6 +47,8 @@ _FOR_FLOATS = {
     "div": "{0} / {1}",
     "exp": "exponential({0})",
     "exp2": "fast_exp2({0})",
+    "fma": "fmaf({0}, {1}, {2})",
+    "fmuladd": "{0} * {1} + {2}",
     "is_finite": "fabsf({0}) < infinity()",
     "log2": "log2f({0})",
     "logistic": "sigmoid({0})",
@@ -56,9 +61,9 @@ _WITH_OPTIONS = (
     "bitcast_convert_type",
     "integer_pow",
     "not",
+    "polynomial",
     "round",
     "select_n",
-    "shift_right_arithmetic",
 )
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 
@@ -180,8 +185,9 @@ def _expression(equation: JaxprEqn, operands: list[str]) -> str:
     ):  # as in `signbit`
         bits = f"__float_as_uint({operands[0]})" if floating else operands[0]
         return f"__uint_as_float({bits})" if parameters["new_dtype"] == "float32" else bits
-    if name == "shift_right_arithmetic":
-        return "{} >> minimum<u32>({}, 31)".format(*operands)
+    if name == "polynomial":
+        x, *lower, last = operands
+        return "".join(f"{each} + {x} * (" for each in lower) + last + ")" * len(lower)
     if name == "abs":
         return "maximum({0}, -{0})".format(*operands)
     if name == "select_n":

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +35,9 @@ def collect(jaxpr: Jaxpr) -> Rules:
     return found
 
 
-def floating(arrays: Sequence[object]) -> list[int]:
+def floating(arrays: Sequence[jax.Array]) -> list[int]:
     """The places of the arrays that can have a derivative."""
-    return [
-        at for at, each in enumerate(arrays) if jnp.issubdtype(jax.typeof(each).dtype, jnp.floating)
-    ]
+    return [at for at, each in enumerate(arrays) if jnp.issubdtype(each.dtype, jnp.floating)]
 
 
 def excerpt(
@@ -53,10 +52,15 @@ def excerpt(
     return Jaxpr([], list(arguments), list(results), list(equations), effects, source)
 
 
+def _types(variables: Sequence[Var]) -> list[jax.Array]:
+    """`make_jaxpr` takes these in place of arrays."""
+    return [cast(jax.Array, each.aval) for each in variables]
+
+
 def _trace(jaxpr: Jaxpr, equation: JaxprEqn) -> ClosedJaxpr:
     inputs = equation.params["call_jaxpr"].jaxpr.invars
     alone = excerpt(jaxpr, inputs, [equation.replace(invars=inputs)], equation.outvars)
-    operands = [each.aval for each in inputs]
+    operands = _types(inputs)
     places = floating(operands)
 
     def of_floats(operands: Arrays, *moving: jax.Array) -> list[jax.Array]:
@@ -77,7 +81,7 @@ def _trace(jaxpr: Jaxpr, equation: JaxprEqn) -> ClosedJaxpr:
         )
 
     forward_mode = equation.primitive.name == "custom_jvp_call"
-    given = operands if forward_mode else [each.aval for each in equation.outvars]
+    given = operands if forward_mode else _types(equation.outvars)
     return jax.make_jaxpr(tangents if forward_mode else gradients)(
         operands, [given[at] for at in floating(given)]
     )
