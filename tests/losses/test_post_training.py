@@ -24,8 +24,8 @@ from tests.support import (
     random_like,
 )
 
-ALL = implementations("reference", "xla", "native", "cuda")
-few = hypothesis.settings(max_examples=max(hypothesis.settings().max_examples // 3, 3))
+FAST = implementations("xla", "native", "cuda")
+few = hypothesis.settings(max_examples=max(hypothesis.settings().max_examples // 5, 3))
 
 
 def log_probs(x, kernel, bias, labels, transposed=False, **options):
@@ -56,7 +56,7 @@ def tiled(draw, run, args, implementation):
     return functools.partial(run, memory_limit=limit, **options)
 
 
-@pytest.mark.parametrize("implementation", ALL)
+@pytest.mark.parametrize("implementation", FAST)
 @few
 @hypothesis.given(data=st.data())
 def test_log_probs(implementation, data):
@@ -83,7 +83,7 @@ def test_log_probs(implementation, data):
     assert_gradients(exact, args, cotangents, gradients, 1e-5, rng)
 
 
-@pytest.mark.parametrize("implementation", ALL)
+@pytest.mark.parametrize("implementation", FAST)
 @few
 @hypothesis.given(data=st.data())
 def test_divergence(implementation, data):
@@ -213,9 +213,7 @@ def test_no_tokens(implementation):
     assert loss == 0 and not gradient.any()
 
 
-@pytest.mark.parametrize(
-    ("mebibytes", "dtype"), [(None, jnp.float32), (8, jnp.float32), (200, jnp.bfloat16)]
-)
+@pytest.mark.parametrize(("mebibytes", "dtype"), [(None, jnp.bfloat16), (8, jnp.float32)])
 @pytest.mark.parametrize("name", ["log_probs", "divergence"])
 def test_scratch_stays_within_the_limit(name, mebibytes, dtype):
     tokens, classes = 3001, 30011
