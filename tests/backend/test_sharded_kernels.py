@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
@@ -21,56 +21,21 @@ from jaxops._src.backend.op import Implementation, Op
 from jaxops._src.cpu.library import NATIVE
 from tests import cases
 from tests.backend import programs
+from tests.backend.meshes import (
+    AUTO,
+    BATCH,
+    EXPLICIT,
+    arguments,
+    check,
+    last_axis_over,
+    make_mesh,
+    place,
+    run_sharded,
+    training,
+)
 from tests.support import assert_close, cuda_marks, native_marks, normal
 
 pytestmark = native_marks()
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-BATCH = (P(), P("data"), P("data"))
-
-
-def make_mesh(kind=AUTO, **sizes):
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
-
-
-def place(mesh, args, specs):
-    """A spec covers a whole argument, or is a function of each of its arrays."""
-
-    def put(spec, array):
-        return jax.device_put(array, NamedSharding(mesh, spec(array) if callable(spec) else spec))
-
-    pairs = zip(args, specs, strict=True)
-    return [jax.tree.map(functools.partial(put, spec), tree) for tree, spec in pairs]
-
-
-def run_sharded(fun, mesh, args, specs):
-    placed = place(mesh, args, specs)
-    with jax.set_mesh(mesh):
-        program = jax.jit(fun).lower(*placed).compile()
-        return program, program(*placed)
-
-
-def training(run, implementation=None):
-    def loss(weights, x, extra):
-        return jnp.sin(run(weights, x, extra, implementation)).sum()
-
-    return jax.value_and_grad(loss, (0, 1))
-
-
-def arguments(case):
-    return case.weights, case.x, case.extra
-
-
-def last_axis_over(name):
-    """As FSDP shards weights."""
-    return lambda array: P(*[None] * (array.ndim - 1), None if array.shape[-1] % 4 else name)
-
-
-def check(fun, mesh, args, specs, implementation=None, kernel="native"):
-    """`fun(implementation)` keeps a kernel, and equals the reference on one device."""
-    program, got = run_sharded(fun(implementation), mesh, args, specs)
-    assert programs.kernel_calls(program, kernel)
-    assert_close(got, jax.jit(fun("reference"))(*args), 5e-5)
-    return program
 
 
 def test_a_batch_that_the_devices_do_not_divide():
@@ -83,7 +48,7 @@ def test_a_batch_that_the_devices_do_not_divide():
         return case.run(weights, x, extra, implementation)
 
     mesh = make_mesh(data=4, model=2)
-    program = check(functools.partial(training, run), mesh, arguments(case), [P()] * 3)
+    program = check(functools.partial(training, run), mesh, arguments(case), [P()] * 3, shards=4)
     assert " conditional(" in program.as_text()
 
 
@@ -91,7 +56,7 @@ def test_a_batch_that_the_devices_do_not_divide():
 def test_fsdp_gathers_only_weights(name, kind):
     case, specs = cases.make(name, 8), (last_axis_over("data"), *BATCH[1:])
     fun = functools.partial(training, case.run)
-    program = check(fun, make_mesh(kind, model=2, data=4), arguments(case), specs)
+    program = check(fun, make_mesh(kind, model=2, data=4), arguments(case), specs, shards=4)
     assert programs.kinds(program) == {"all-gather", "all-reduce"}
     sizes = {1, *(each.size for each in jax.tree.leaves(case.weights))}
     assert all(each.size in sizes and each.outside_loops for each in programs.collectives(program))
@@ -121,37 +86,49 @@ def for_two_sets_of_weights(run):
     return functools.partial(training, mapped)
 
 
+def for_two_inputs(run):
+    """The mapped axis is folded into the batch, which is the one that is sharded."""
+
+    def mapped(weights, x, extra, implementation):
+        return jax.vmap(lambda x: run(weights, x, extra, implementation))(jnp.stack([x, -x]))
+
+    return functools.partial(training, mapped)
+
+
 @pytest.mark.parametrize(
     ("transform", "kind", "expected"),
     [
         (in_a_scan_with_remat, AUTO, {"all-reduce"}),
         (for_each_example, EXPLICIT, set()),
         (for_two_sets_of_weights, AUTO, {"all-reduce"}),
+        (for_two_inputs, AUTO, {"all-reduce"}),
     ],
 )
 def test_with_transformations(transform, kind, expected):
     case = cases.make("conv", 8)
-    program = check(transform(case.run), make_mesh(kind, data=8), arguments(case), BATCH)
+    program = check(transform(case.run), make_mesh(kind, data=8), arguments(case), BATCH, shards=8)
     assert programs.kinds(program) == expected
 
 
-@pytest.mark.parametrize("automatic", ["first", "last"])
-def test_a_partly_manual_mesh(automatic):
-    """One automatic axis holds examples and the other copies, which a sum must not count."""
-    case, spec = cases.make("conv", 8), P(("manual", automatic))
+@pytest.mark.parametrize(
+    ("name", "kind", "axis"),
+    [("conv", AUTO, "first"), ("conv", AUTO, "last"), ("gru", EXPLICIT, "last")],
+)
+def test_a_partly_manual_mesh(name, kind, axis):
+    """One other axis holds examples and the third holds copies, which a sum must not count."""
+    case, spec = cases.make(name, 8), P(("manual", axis))
 
     def run(weights, x, extra, implementation):
-        def local(weights, *batch):
-            batch = jax.lax.with_sharding_constraint(batch, P(automatic))
-            return case.run(weights, *batch, implementation)
-
+        local = functools.partial(case.run, implementation=implementation)
         if implementation == "reference":
-            return case.run(weights, x, extra, implementation)
+            return local(weights, x, extra)
         specs = {"in_specs": (P(), P("manual"), P("manual")), "out_specs": P("manual")}
         return jax.shard_map(local, axis_names={"manual"}, **specs)(weights, x, extra)
 
-    mesh = make_mesh(first=2, manual=2, last=2)
-    program = check(functools.partial(training, run), mesh, arguments(case), (P(), spec, spec))
+    mesh = make_mesh(kind, first=2, manual=2, last=2)
+    program = check(
+        functools.partial(training, run), mesh, arguments(case), (P(), spec, spec), shards=2
+    )
     assert programs.kinds(program) == {"all-reduce"}
 
 

@@ -1,8 +1,8 @@
-"""What the primitive computes: a use of an op, its backward pass, or `vmap` of either.
+"""What the primitive computes: a call, which may be the backward pass of another.
 
 A `Call` works on flat lists of arrays, as JAX's rules do. It has not yet chosen an implementation,
-because that waits until JAX lowers the program. dispatch.py makes one from an op. `Backward` and
-`Mapped` make one from another, so they can be nested as deeply as transformations are.
+because that waits until JAX lowers the program. dispatch.py makes one from an op. `Backward`, and
+the classes of mapping.py, make one from another, so they nest as deeply as transformations do.
 """
 
 import abc
@@ -17,7 +17,7 @@ from jaxops._src.backend.backends import KernelBackend
 from jaxops._src.backend.choice import Choice
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
-from jaxops._src.backend.tracing import Flags, MappedAxes, Tangents, Types
+from jaxops._src.backend.tracing import Flags, Tangents, Types
 
 # Which arguments will be asked for their gradients. With None, a pass saves no residuals.
 Wanted = Flags | None
@@ -31,6 +31,7 @@ class Axes:
     outputs: tuple[int | None, ...]
     saved: tuple[int | None, ...] = ()
     channel_groups: int | None = None
+    never_gathered: frozenset[tuple[int, int]] = frozenset()  # of an argument's index and an axis
 
     @property
     def results(self) -> tuple[int | None, ...]:
@@ -138,6 +139,7 @@ class Backward(Call):
                 args=(*each.args, *each.saved, *tracing.select(each.outputs, self._nonzero)),
                 outputs=tuple(tracing.select(each.args, self._wanted)),
                 channel_groups=each.channel_groups,
+                never_gathered=each.never_gathered,
             )
             for each in self._call.splits(self._wanted, args[self._args])
         )
@@ -154,65 +156,6 @@ class Backward(Call):
         return any(None in each.saved for each in self._call.splits(self._wanted, args[self._args]))
 
 
-class Mapped(Call):
-    """`vmap` of a call. Every result has the mapped axis first."""
-
-    def __init__(self, call: Call, axes: MappedAxes) -> None:
-        self.name, self.has_backward = call.name, call.has_backward
-        self._call, self._axes = call, axes
-
-    @property
-    def description(self) -> str:
-        return f"vmap({self._call.description}, {self._axes})"
-
-    def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
-        return jax.vmap(self._call.reference, self._axes)(*args)
-
-    def result_types(self, wanted: Wanted, args: Types) -> tuple[Types, Types]:
-        size = args[self._axes.index(0)].shape[0]
-        outputs, saved = self._call.result_types(wanted, self._of_one(args))
-        return tracing.stacked(size, outputs), tracing.stacked(size, saved)
-
-    def choose(self, target: Target, args: Types, backward: bool = False) -> Choice:
-        return self._call.choose(target, self._of_one(args), backward)
-
-    def kernels(self, target: Target, args: Types) -> tuple[KernelBackend, ...]:
-        return self._call.kernels(target, self._of_one(args))
-
-    def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
-        def shifted(axis: int | None, mapped: int | None = 0) -> int | None:
-            return axis if axis is None or mapped is None else axis + 1
-
-        outputs, saved = self.result_types(wanted, args)
-        inner = (
-            Axes(
-                tuple(map(shifted, each.args, self._axes)),
-                tuple(map(shifted, each.outputs)),
-                tuple(map(shifted, each.saved)),
-                each.channel_groups,
-            )
-            for each in self._call.splits(wanted, self._of_one(args))
-        )
-        return Axes(self._axes, (0,) * len(outputs), (0,) * len(saved)), *inner
-
-    def forward(self, choice: Choice, wanted: Wanted, args: Arrays) -> tuple[Arrays, Arrays]:
-        return jax.vmap(functools.partial(self._call.forward, choice, wanted), (self._axes,))(args)
-
-    def backward(
-        self, choice: Choice, wanted: Flags, args: Arrays, saved: Arrays, cotangents: Tangents
-    ) -> Sequence[jax.Array]:
-        one = functools.partial(self._call.backward, choice, wanted)
-        gradients = jax.vmap(one, (self._axes, 0, 0))(args, saved, cotangents)
-        return tracing.sum_unmapped(gradients, tracing.select(self._axes, wanted))
-
-    def is_linear(self, moving: Flags) -> bool:
-        return self._call.is_linear(moving)
-
-    def _of_one(self, args: Types) -> Types:
-        return tracing.unmapped(args, self._axes)
-
-
 # JAX's caches compare a primitive's parameters, and calls compare by identity. So the same
 # request must give the same object.
 backward_of = functools.lru_cache(maxsize=1024)(Backward)
-mapped = functools.lru_cache(maxsize=1024)(Mapped)

@@ -124,10 +124,11 @@ class _OpCall(Call, Generic[Spec, Args]):
         return self._flat_axes(Split(*self._op.example_axes(self._spec)), wanted, args)
 
     def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
+        if self._op.splits is None:
+            return tuple(tracing.present([self.example_axes(wanted, args)]))
         flags = self._nested(wanted or [False] * len(args))
-        others = self._op.splits(self._spec, self._nested(args), flags)
-        flat = [self._flat_axes(each, wanted, args) for each in others]
-        return tuple(tracing.present([self.example_axes(wanted, args), *flat]))
+        splits = self._op.splits(self._spec, self._nested(args), flags)
+        return tuple(self._flat_axes(each, wanted, args) for each in splits)
 
     def _reference(self, spec: Spec, *args: jax.Array) -> Sequence[jax.Array]:
         return list((self._op.smooth or self._op.reference)(spec, self._nested(args)))
@@ -140,11 +141,13 @@ class _OpCall(Call, Generic[Spec, Args]):
             return axes[: len(results)] if isinstance(axes, tuple) else (axes,) * len(results)
 
         outputs, saved = self.result_types(wanted, args)
+        never_gathered: list[int | None] = self._per_leaf(split.never_gathered)
         return Axes(
             tuple(self._per_leaf(split.args)),
             per_result(split.outputs, outputs),
             per_result(split.saved, saved),
             split.channel_groups,
+            frozenset((at, axis) for at, axis in enumerate(never_gathered) if axis is not None),
         )
 
     def _nested(self, leaves: Sequence[object]) -> Args:

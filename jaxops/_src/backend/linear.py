@@ -79,14 +79,15 @@ def _transpose(
     return [*[None] * len(fixed), *found]
 
 
-def _batch(args: Sequence[jax.Array], axes: MappedAxes, size: int, *, fun: LinearMap) -> Batched:
+def _batch(args: Sequence[jax.Array], axes: MappedAxes, *, fun: LinearMap) -> Batched:
     fixed_axes, tangent_axes = axes[: fun.fixed_count], axes[fun.fixed_count :]
 
     def transpose(fixed: Sequence[jax.Array], cotangents: Tangents) -> list[jax.Array]:
         gradients = jax.vmap(fun.transpose, (fixed_axes, 0))(tuple(fixed), cotangents)
         return tracing.sum_unmapped(gradients, tangent_axes)
 
-    types = tracing.stacked(size, fun.results)
+    size = args[axes.index(0)].shape[0]
+    types = tuple(jax.ShapeDtypeStruct((size, *each.shape), each.dtype) for each in fun.results)
     results = LinearMap(jax.vmap(fun.evaluate, axes), transpose, fun.fixed_count, types)(*args)
     return results, [0] * len(results)
 

@@ -70,12 +70,15 @@ class Split(Generic[Args]):
             forward pass formed early: the backward pass that scales it is left to "xla".
         channel_groups: None if the axis holds examples, which can be cut anywhere. For channels,
             the number of equal groups that must each stay whole.
+        never_gathered: A weight that is sharded over the same devices as the examples is gathered,
+            as in FSDP. This names the axis of any argument for which "xla" should run instead.
     """
 
     args: Args
     outputs: ResultAxes
     saved: ResultAxes = ()
     channel_groups: int | None = None
+    never_gathered: Args | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +99,9 @@ class Op(Generic[Spec, Args]):
         example_axes: `spec -> (axes of args, of outputs, of saved)`: where each array holds
             independent examples, or None for a weight. `vmap` folds its axis into these, and
             a sharded `jit` gives each device a kernel for its own examples.
-        splits: `(spec, args, wanted) ->` any other ways in which devices can share the work, such
-            as by channels, or by examples where a result is their sum. Those of examples come
-            first. It may read only the shapes and dtypes of `args`.
+        splits: `(spec, args, wanted) ->` all the ways in which devices can share the work, for an
+            op of which `example_axes` cannot say enough: its channels split too, say, or a result
+            is a sum. Those of examples come first. It may read only the shapes of `args`.
         shard_spec: `(spec, target) ->` the spec for one device's shard, where it differs. It must
             save the same kind of residuals, since the other pass may run on the whole arrays.
     """
@@ -111,7 +114,7 @@ class Op(Generic[Spec, Args]):
     tangent: Callable[[Spec, Args, Args], Arrays] | None = None
     is_linear: Callable[[Spec, Args], bool] = lambda spec, flags: False
     example_axes: Callable[[Spec], tuple[Args, ResultAxes, ResultAxes]] | None = None
-    splits: Callable[[Spec, Args, Args], Sequence[Split[Args]]] = lambda spec, args, wanted: ()
+    splits: Callable[[Spec, Args, Args], Sequence[Split[Args]]] | None = None
     shard_spec: Callable[[Spec, Target], Spec] = lambda spec, target: spec
 
     def named(self, name: str) -> Implementation[Spec, Args]:

@@ -147,8 +147,7 @@ class _Pass:
                 raise choice.refusal(self.call.name, chosen.name, _cannot_split(misfit))
             if misfit:
                 return Choice.xla(self.target, f"not {chosen.name!r}: {_cannot_split(misfit)}")
-        where = f"judged on one of {sharing.part_count} shards"
-        return dataclasses.replace(chosen, why=f"{chosen.why}; {where}")
+        return dataclasses.replace(chosen, why=f"{chosen.why}; shards: {sharing.part_count}")
 
     def _compute(self, sharing: Sharing, real: Types | None, *tiles: jax.Array) -> list[jax.Array]:
         """One device's tiles of the results, before any sum, from the real part of its tiles."""

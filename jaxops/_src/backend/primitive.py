@@ -12,7 +12,8 @@ gradients will be asked for. Its rules are these:
   to the fast backward pass, which is again this primitive, so it too can be transformed.
 - Residuals are only a cache, and get zero tangents. That is sound because every derivative of a
   backward pass comes from the reference, which reads the arguments and never the residuals.
-- `vmap` over examples becomes one larger batch. Any other `vmap` maps the implementation.
+- `vmap` binds the primitive again with a call from mapping.py. Over examples it becomes one
+  larger batch, and otherwise it maps the implementation.
 - Dead code elimination stops a pass from saving residuals that nothing reads.
 """
 
@@ -21,13 +22,12 @@ from collections.abc import Sequence
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxops._src.backend import partitioning, tracing
-from jaxops._src.backend.call import Axes, Call, Wanted, backward_of, mapped
+from jaxops._src.backend import mapping, partitioning, tracing
+from jaxops._src.backend.call import Call, Wanted, backward_of
 from jaxops._src.backend.linear import LinearMap
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import target_of
@@ -123,41 +123,12 @@ def _transpose(
     return tracing.scatter(gradients, moving)
 
 
-def _batch(
-    args: Sequence[jax.Array], axes: MappedAxes, size: int, *, call: Call, wanted: Wanted
-) -> Batched:
-    examples = call.example_axes(wanted, tracing.unmapped(tracing.types_of(args), axes))
-    if examples and size != 0:
-        maps_a_weight = (0, None) in zip(axes, examples.args, strict=True)
-        if not maps_a_weight:
-            return _as_one_batch(call, wanted, args, axes, size, examples)
-    outputs, saved = bind(mapped(call, axes), wanted, args)
-    return outputs + saved, [0] * len(outputs + saved)
-
-
-def _as_one_batch(
-    call: Call,
-    wanted: Wanted,
-    args: Sequence[jax.Array],
-    axes: MappedAxes,
-    size: int,
-    examples: Axes,
-) -> Batched:
-    """Merges the mapped axis with that of the examples, and parts the two again in the results."""
-
-    def merge(arg: jax.Array, axis: int | None, at: int | None) -> jax.Array:
-        if at is None:
-            return arg
-        arg = jnp.broadcast_to(arg, (size, *arg.shape)) if axis is None else arg
-        return jax.lax.collapse(jnp.moveaxis(arg, 0, at), at, at + 2)
-
-    def part(array: jax.Array, at: int) -> jax.Array:
-        shape = array.shape
-        return array.reshape(*shape[:at], size, shape[at] // size, *shape[at + 1 :])
-
-    outputs, saved = bind(call, wanted, list(map(merge, args, axes, examples.args)))
-    places = tracing.present(examples.results)
-    return [part(*pair) for pair in zip(outputs + saved, places, strict=True)], places
+def _batch(args: Sequence[jax.Array], axes: MappedAxes, *, call: Call, wanted: Wanted) -> Batched:
+    types = tracing.types_of(args)
+    vmapped = mapping.vmap(call, axes, types)
+    outputs, saved = bind(vmapped, wanted, args)
+    in_outputs, in_saved = vmapped.places(wanted, types)
+    return outputs + saved, in_outputs + in_saved
 
 
 def _drop_unused(used: list[bool], *rest: object) -> tuple[list[bool], JaxprEqn | None]:

@@ -61,5 +61,9 @@ def on_automatic_axes(fun: Callable[..., T], args: tuple[object, ...], specs: ob
     )
     with jax.sharding.use_abstract_mesh(mesh):
         automatic = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)
+        if mesh.manual_axes:
+            # A residual that crosses the edge of a `shard_map` comes back typed for the explicit
+            # axes, and JAX then refuses it. So only the arguments are kept for the backward pass.
+            automatic = jax.checkpoint(automatic, prevent_cse=False)
         result: T = automatic(*args)
     return result

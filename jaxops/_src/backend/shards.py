@@ -69,6 +69,10 @@ class Sharing:
 
     def would_gather(self) -> Operand | None:
         """An argument that the devices would have to gather, although "xla" might not."""
+        for split in self.splits:
+            for at, axis in sorted(split.never_gathered):
+                if self.args[at].tiles[:, axis].any():
+                    return self.args[at]
         return next((each for each in self.args if not self._suits(each)), None)
 
     def would_repeat(self) -> Operand | None:

@@ -54,11 +54,6 @@ def plain_avals(types: Types) -> list[ShapedArray]:
     return [ShapedArray(each.shape, each.dtype) for each in types]
 
 
-def stacked(size: int, types: Types) -> Types:
-    """The types with a new first axis."""
-    return tuple(jax.ShapeDtypeStruct((size, *each.shape), each.dtype) for each in types)
-
-
 def unmapped(types: Types, axes: MappedAxes) -> Types:
     """The types that a function under `vmap` sees."""
     return tuple(
@@ -167,7 +162,7 @@ def partial_vjp(
 
 
 def batching_rule(rule: Callable[..., Batched]) -> Callable[..., Batched]:
-    """JAX's rule for `vmap`, from a simpler `rule(args, axes, size, **params)`.
+    """JAX's rule for `vmap`, from a simpler `rule(args, axes, **params)`.
 
     That rule finds every mapped axis moved to the front, and need not think of explicit mesh axes.
     """
@@ -176,13 +171,12 @@ def batching_rule(rule: Callable[..., Batched]) -> Callable[..., Batched]:
         pairs = zip(args, dims, strict=True)
         args = [arg if dim is None else jnp.moveaxis(arg, dim, 0) for arg, dim in pairs]
         axes = tuple(None if dim is None else 0 for dim in dims)
-        mapped = args[axes.index(0)]
-        size, mesh_axes = mapped.shape[0], sharding.axes_of(mapped)[0]
+        mesh_axes = sharding.axes_of(args[axes.index(0)])[0]
         if mesh_axes is None:
-            return rule(args, axes, size, **params)
+            return rule(args, axes, **params)
 
         def to_front(*args: jax.Array) -> list[jax.Array]:
-            results = zip(*rule(args, axes, size, **params), strict=True)
+            results = zip(*rule(args, axes, **params), strict=True)
             return [jnp.moveaxis(result, dim, 0) for result, dim in results]
 
         results = sharding.on_automatic_axes(to_front, tuple(args), PartitionSpec(mesh_axes))
