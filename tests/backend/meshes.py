@@ -59,6 +59,7 @@ def last_axis_over(name):
 def check(fun, mesh, args, specs, shards, implementation=None):
     """`fun(implementation)` runs a kernel on this many shards, and equals the reference."""
     with (
+        jax.default_matmul_precision("highest"),
         mock.patch.dict(os.environ, JAXOPS_LOG="1"),
         contextlib.redirect_stderr(io.StringIO()) as log,
     ):

@@ -129,7 +129,8 @@ def test_a_partly_manual_mesh(name, kind, axis):
     program = check(
         functools.partial(training, run), mesh, arguments(case), (P(), spec, spec), shards=2
     )
-    assert programs.kinds(program) == {"all-reduce"}
+    if kind is AUTO:  # with explicit axes, `shard_map` itself gathers whatever crosses its edge
+        assert programs.kinds(program) == {"all-reduce"}
 
 
 def test_sharded_positions_take_xla_and_refuse_a_name(monkeypatch, capsys):

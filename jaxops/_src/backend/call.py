@@ -38,6 +38,11 @@ class Axes:
         """Those of the outputs and then of the residuals, in the primitive's order."""
         return self.outputs + self.saved
 
+    def largest(self, args: Types) -> int:
+        """The index of the largest argument that is cut."""
+        cut = (at for at, axis in enumerate(self.args) if axis is not None)
+        return max(cut, key=lambda at: args[at].size)
+
 
 class Call(abc.ABC):
     """A function of flat arguments, with a definition and faster ways to compute it."""

@@ -7,7 +7,7 @@ long after JAX has lowered it. So a pass is lowered both ways, and XLA keeps one
     took_kernel, *results = stand_in(*args)
     return select(took_kernel, results, xla(*args))
 
-XLA propagates shardings through the "xla" side as it would without the other. Then it asks
+XLA propagates shardings through the "xla" side much as it would without the other. Then it asks
 `_Pass.__call__` what to put in place of the stand-in. If the arrays are sharded in a way that the
 op can be split, and a kernel is the fastest for the shards, the answer is that kernel and a sum
 over the devices for each result that needs one. Otherwise it is zeros. Either way `took_kernel` is
@@ -77,17 +77,25 @@ def lower(
 
 
 def _sharding_rule(splits: Sequence[Axes], args: Types, results: Types) -> SdyShardingRule:
-    """Tells XLA which axes hold the same examples. It learns the rest from the "xla" side."""
+    """Tells XLA that the results have their examples where the largest argument has.
 
-    def mapping(at: int, rank: int) -> ArrayMapping:
-        names = [f"array{at}_axis{axis}" for axis in range(rank)]
-        for index, split in enumerate(splits):
-            axis = (split.args + split.results)[at]
-            if axis is not None and split.channel_groups is None:
-                names[axis] = f"examples{index}"
-        return ArrayMapping(*names)
-
-    mappings = [mapping(at, each.ndim) for at, each in enumerate(args + results)]
+    XLA learns the rest from the "xla" side. Any more would pull shardings away from those that
+    suit that side, which costs gathers if it is the one that stays.
+    """
+    types = args + results
+    names = [[f"array{at}_{axis}" for axis in range(each.ndim)] for at, each in enumerate(types)]
+    for index, split in enumerate(splits):
+        if split.channel_groups is not None:
+            continue
+        largest = split.largest(args)
+        for at, axis in enumerate(split.args + split.results):
+            # Where a `never_gathered` axis is sharded, "xla" moves the examples instead. Its sums
+            # for each example are then not sharded as the argument is, and should stay so.
+            is_residual = at >= len(args) + len(split.outputs)
+            stays = split.never_gathered and is_residual and types[at].shape != args[largest].shape
+            if axis is not None and (at == largest or (at >= len(args) and not stays)):
+                names[at][axis] = f"examples{index}"
+    mappings = [ArrayMapping(*each) for each in names]
     return SdyShardingRule(tuple(mappings[: len(args)]), (ArrayMapping(), *mappings[len(args) :]))
 
 

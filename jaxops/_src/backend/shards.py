@@ -137,12 +137,8 @@ class Sharing:
         )
 
     def _cut_of_largest(self, split: int) -> Indices:
-        cuts = [
-            (each.type.size, each.tiles[:, axis])
-            for each in self.args
-            if (axis := each.axes[split]) is not None
-        ]
-        return max(cuts, key=lambda pair: pair[0])[1]
+        largest = self.args[self.splits[split].largest(tuple(each.type for each in self.args))]
+        return largest.tiles[:, largest.axes[split]]
 
 
 def tile_type(whole: jax.ShapeDtypeStruct, tiles: Tiles) -> jax.ShapeDtypeStruct:
