@@ -9,7 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._src.backend.backends import XLA, Backend
-from jaxops._src.backend.op import Arrays, Cotangents, Implementation, Objection, Op, no_objection
+from jaxops._src.backend.op import (
+    Arrays,
+    Cotangents,
+    Implementation,
+    Objection,
+    Op,
+    Split,
+    no_objection,
+)
 from jaxops._src.backend.target import Target
 from jaxops._src.cpu.library import NATIVE
 from jaxops._src.cuda.backend import CUDA
@@ -189,6 +197,24 @@ def _example_axes(spec: LayerSpec) -> tuple[LayerArgs, tuple[int, ...], tuple[in
     )
 
 
+def _half_by_rows(spec: LayerSpec, args: BackwardArgs) -> BackwardArgs:
+    """Where the arguments of either half have their rows. The deltas lie as `Saved` does."""
+    layer, outputs, _ = _example_axes(spec)
+    return BackwardArgs._make([layer, outputs[: len(args.cotangents)], 2, 2])
+
+
+def _data_splits(
+    spec: LayerSpec, args: BackwardArgs, wanted: BackwardArgs
+) -> list[Split[BackwardArgs]]:
+    return [Split(_half_by_rows(spec, args), (spec.order.batch_axis, 1, 1), saved=2)]
+
+
+def _weights_splits(
+    spec: LayerSpec, args: BackwardArgs, wanted: BackwardArgs
+) -> list[Split[BackwardArgs]]:
+    return [Split(_half_by_rows(spec, args), outputs=None)]
+
+
 LAYER = Op(
     "rnn",
     reference.layer,
@@ -200,9 +226,11 @@ BACKWARD_DATA = Op(
     "rnn_backward_data",
     lambda spec, args: _reference_gradients(spec, args, "x", "h", "c"),
     tuple(_half(passes, _data) for passes in _PASSES),
+    splits=_data_splits,
 )
 BACKWARD_WEIGHTS = Op(
     "rnn_backward_weights",
     lambda spec, args: _reference_gradients(spec, args, "weights"),
     tuple(_half(passes, _weights) for passes in _PASSES),
+    splits=_weights_splits,
 )
