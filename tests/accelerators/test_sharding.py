@@ -1,4 +1,6 @@
-"""The collectives that eight chips need, under automatic axes, explicit axes and shard_map."""
+"""The kernels and collectives of eight chips, under automatic axes, explicit axes and shard_map."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests import cases
-from tests.backend.programs import collectives
+from tests.backend.programs import collectives, kernel_calls, kinds
 
 pytestmark = pytest.mark.h100
 TOKENS, WIDTH, CLASSES = 32768, 256, 32768
@@ -33,13 +35,55 @@ def compiled(chip, mode, function, args, specs):
     return chip.compile(jax.value_and_grad(function, (0, 1)), *map(place, specs, args))
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+def kernel_names(program):
+    return {re.search(r'name = "(\w+)"', line)[1] for line in kernel_calls(program, "cuda")}
+
+
 @pytest.mark.parametrize("name", cases.NAMES)
-def test_a_sharded_batch_needs_only_all_reduces(chip, name, mode):
+def test_a_sharded_batch_keeps_the_kernels_and_needs_only_all_reduces(chip, name):
     case = cases.make(name, 8)
     args, specs = (case.weights, case.x, case.extra.astype("int32")), (P(), P("x"), P("x"))
-    program = compiled(chip, mode, lambda *xs: case.run(*xs).sum(), args, specs)
-    assert {kind for kind, _, _ in collectives(program)} == {"all-reduce"}
+    programs = {
+        mode: compiled(chip, mode, lambda *xs: case.run(*xs).sum(), args, specs)
+        for mode in ("shard_map", "auto", "explicit")
+    }
+    for mode, program in programs.items():
+        assert kinds(program) == {"all-reduce"}, mode
+        if "cuda" in case.implementations:
+            assert kernel_names(program) == kernel_names(programs["shard_map"]) != set(), mode
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_fsdp_gathers_a_recurrence_s_weights_once_and_keeps_no_loop(chip, mode):
+    config = jaxops.RnnConfig("lstm", 64, 128)
+    params = jax.eval_shape(lambda: jaxops.init_rnn(jax.random.key(0), config))
+    args = params, jax.ShapeDtypeStruct((64, 32, 64), jnp.float32)
+    program = compiled(
+        chip, mode, lambda *xs: jaxops.rnn(config, *xs)[0].sum(), args, (P("x"),) * 2
+    )
+    assert kernel_names(program) and " while(" not in program.as_text()
+    gathered = sum(each.size for each in collectives(program) if each.kind == "all-gather")
+    assert gathered <= 2 * sum(each.size for each in jax.tree.leaves(params))
+    assert "all-to-all" not in kinds(program)
+
+
+def depthwise(kernel, x):
+    return jaxops.conv(x, kernel, padding="CAUSAL", groups=WIDTH, activation="silu")
+
+
+DEPTHWISE = [jax.ShapeDtypeStruct(each, jnp.bfloat16) for each in [(4, 1, WIDTH), (16, 512, WIDTH)]]
+
+
+def test_a_gradient_is_reduced_after_the_caller_s_scan(chip):
+    def loss(kernel, x):
+        y, _ = jax.lax.scan(lambda x, _: (depthwise(kernel, x), None), x, length=5)
+        return y.sum(dtype=jnp.float32)
+
+    program = compiled(chip, "auto", loss, DEPTHWISE, (P(), P("x")))
+    assert kernel_names(program)
+    assert [each for each in collectives(program) if each.size > 1] == [
+        ("all-reduce", 4 * WIDTH, True)
+    ]
 
 
 def linear_loss(chip, mode, specs, limit):
@@ -56,6 +100,7 @@ def test_the_kernel_gradient_is_all_reduced_once(chip, mode, limit):
     program = linear_loss(chip, mode, (P("x"), P(), P("x")), limit)
     large = [each for each in collectives(program) if each[1] > 1]
     assert large == [("all-reduce", WIDTH * CLASSES, True)]
+    assert kernel_names(program) or limit
 
 
 @pytest.mark.parametrize("limit", [None, 100 * 2**20])

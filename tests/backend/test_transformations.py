@@ -9,7 +9,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxops._src.cpu import library
 from tests import cases
+from tests.backend import programs
 from tests.support import assert_close
 
 
@@ -94,7 +96,9 @@ def test_sharded_batch(axis_type, name):
     with jax.set_mesh(mesh):
         compiled = train.lower(weights, *batch).compile()
         assert_close(compiled(weights, *batch), expected, 2e-5)
-    assert "all-gather" not in compiled.as_text()
+    assert programs.kinds(compiled) == {"all-reduce"}
+    if "native" in case.implementations and jax.default_backend() == "cpu":
+        assert programs.kernel_calls(compiled, "native") or library.load().absent
 
 
 @pytest.mark.parametrize("name", cases.NAMES)

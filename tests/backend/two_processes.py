@@ -44,6 +44,6 @@ if __name__ == "__main__":
     assert (jax.device_count(), jax.local_device_count()) == (2, 1)
     from tests import cases  # it starts JAX's back end, which had to wait until now
 
-    for name in ("ctc", "conv", "lstm"):
+    for name in ("spatial", "linear", "conv", "lstm"):
         check(cases.make(name), jax.make_mesh((2,), ("batch",), (AxisType.Auto,)))
     jax.distributed.shutdown()

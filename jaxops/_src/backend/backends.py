@@ -14,6 +14,11 @@ class Backend:
 
     name = "xla"
 
+    @property
+    def runs_on_shards(self) -> bool:
+        """Whether a sharded `jit` can give each device its own kernel, with no `shard_map`."""
+        return self.name in ("cuda", "native")
+
     def unavailable(self, target: Target) -> str | None:
         """Why nothing can run on this back end for the target, or None."""
         return None
@@ -38,11 +43,6 @@ class KernelBackend(Backend, abc.ABC):
         if target.exporting:
             return "jax.export cannot carry its kernel"
         return self.absent(target)
-
-    @property
-    def runs_on_shards(self) -> bool:
-        """Whether a sharded `jit` can give each device its own kernel, with no `shard_map`."""
-        return self.name in ("cuda", "native")
 
     def prepare(self, target: Target) -> None:
         """Registers with XLA what the kernels need in order to run.

@@ -17,6 +17,7 @@ gradients will be asked for. Its rules are these:
 - Dead code elimination stops a pass from saving residuals that nothing reads.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import cast
@@ -26,7 +27,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxops._src.backend import mapping, partitioning, tracing
+from jaxops._src.backend import mapping, partitioning, sharding, tracing
 from jaxops._src.backend.call import Call, Wanted, backward_of
 from jaxops._src.backend.linear import LinearMap
 from jaxops._src.backend.op import Arrays
@@ -64,7 +65,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Value, call: Call, wanted: Wa
         return partitioning.lower(ctx, values, call, wanted, target)
     choice = call.choose(target, types)
     choice.log(call.name)
-    return tracing.lower(functools.partial(call.run, choice, wanted), ctx, values)
+    # Such a kernel is one device's code, so it is traced in the same way on any mesh.
+    with sharding.without_mesh() if choice.backend.runs_on_shards else contextlib.nullcontext():
+        return tracing.lower(functools.partial(call.run, choice, wanted), ctx, values)
 
 
 def _jvp(

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 
@@ -29,6 +30,11 @@ def vary_together(args: T) -> T:
     axes = frozenset[str]().union(*map(varying, jax.tree.leaves(args)))
     varied: T = jax.tree.map(cast, args)
     return varied
+
+
+def without_mesh() -> AbstractContextManager[None]:
+    """For tracing one device's code. Under the caller's mesh, JAX would add reshardings to it."""
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
 
 
 def axes_of(array: jax.Array) -> tuple[MeshAxes, ...]:

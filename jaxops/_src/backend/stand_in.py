@@ -25,11 +25,12 @@ from jax import lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 from jax.extend.sharding import GSPMDSharding
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, Sharding
+from jax.sharding import Mesh, Sharding
 from jaxlib.xla_client import Device, OpSharding
 
 from jaxops._src.backend import tracing
 from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.sharding import without_mesh
 from jaxops._src.backend.shards import Indices, Tiles, tile_type
 from jaxops._src.backend.tracing import FlatFunction, Types, Values
 
@@ -119,7 +120,7 @@ def lower(
     inner = ctx.replace(
         module_context=module, avals_out=tracing.plain_avals(results), tokens_out=None
     )
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+    with without_mesh():
         found = tracing.lower(stand_in, inner, values)
     _rename(
         cast(mlir.ir.OpView, found[0].owner), module, f"{description} {devices.groups} {settings}"
@@ -146,7 +147,7 @@ class _Callback:
 
         def compute(*tiles: jax.Array) -> Sequence[jax.Array]:
             with (
-                jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
+                without_mesh(),
                 jax.enable_x64(self.enable_x64),
                 jax.default_matmul_precision(self.matmul_precision),
             ):

@@ -1,13 +1,24 @@
 """The losses as ops for the back end."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._src.backend.backends import XLA
-from jaxops._src.backend.op import Args, Arrays, Implementation, Objection, Op, Spec
+from jaxops._src.backend.op import (
+    Args,
+    Arrays,
+    Implementation,
+    Objection,
+    Op,
+    ResultAxes,
+    Spec,
+    Split,
+)
 from jaxops._src.backend.target import Target
 from jaxops._src.cpu import library
 from jaxops._src.cuda.backend import CUDA
@@ -31,11 +42,17 @@ from jaxops._src.losses.spec import (
     LogProbsArgs,
     LogProbsSpec,
     LossSpec,
+    Targets,
+    Tiling,
 )
-from jaxops._src.losses.tiled import cross_entropy, divergence, log_probs, memory
+from jaxops._src.losses.tiled import cross_entropy, divergence, log_probs, memory, passes
 from jaxops._src.losses.xla import ctc as xla_ctc
 from jaxops._src.losses.xla import lattice, moments
 from jaxops._src.losses.xla import softmax as xla
+
+_TiledSpec = TypeVar("_TiledSpec", LinearSpec, LogProbsSpec, DivergenceSpec)
+_TOKENS = Layer._make([0, None, None])  # where the arrays of a layer have their tokens
+_LOG_PROBS_TOKENS = LogProbsArgs._make([_TOKENS, 0, 0, None])
 
 
 def _lacks_float64(spec: object, target: Target, args: object) -> str | None:
@@ -69,6 +86,62 @@ def _on_tiles(
     )
 
 
+def _by_positions(spec: LossSpec, args: LogitsArgs, wanted: LogitsArgs) -> list[Split[LogitsArgs]]:
+    """Devices can share any axis but that of the classes, since a kernel reads whole rows."""
+
+    def along(axis: int) -> Split[LogitsArgs]:
+        of_logits = axis + (axis >= spec.axis)
+        targets = Targets._make([of_logits if args.targets.soft else axis, axis, axis, None])
+        outputs = None if spec.summed else axis, axis
+        return Split(LogitsArgs._make([of_logits, targets]), outputs, saved=axis)
+
+    return [along(axis) for axis in range(args.targets.weight.ndim)]
+
+
+def _linear_by_tokens(
+    spec: LinearSpec, args: LinearArgs, wanted: LinearArgs
+) -> list[Split[LinearArgs]]:
+    axes, summed = LinearArgs(_TOKENS, Targets._make([0, 0, 0, None])), spec.loss.summed
+    outputs = None if summed else 0, 0, 0
+    saved = _saved_tokens(spec.tiling, summed, wanted.layer)
+    classes = LinearArgs._make([_classes(spec.tiling), None])
+    return [Split(axes, outputs, saved, never_gathered=classes)]
+
+
+def _log_probs_by_tokens(
+    spec: LogProbsSpec, args: LogProbsArgs, wanted: LogProbsArgs
+) -> list[Split[LogProbsArgs]]:
+    classes = LogProbsArgs._make([_classes(spec.tiling), None, None, None])
+    return [Split(_LOG_PROBS_TOKENS, 0, 0, never_gathered=classes)]
+
+
+def _divergence_by_tokens(
+    spec: DivergenceSpec, args: DivergenceArgs, wanted: DivergenceArgs
+) -> list[Split[DivergenceArgs]]:
+    axes, output = DivergenceArgs._make([_TOKENS, _TOKENS, 0, None]), None if spec.summed else 0
+    saved = _saved_tokens(spec.tiling, spec.summed, wanted.student)
+    classes = DivergenceArgs._make([_classes(spec.tiling), _classes(spec.tiling), None, None])
+    return [Split(axes, output, saved, never_gathered=classes)]
+
+
+def _classes(tiling: Tiling) -> Layer:
+    """Where a layer's kernel has its classes. If they are sharded, "xla" leaves them so."""
+    return Layer._make([None, tiling.class_axis, None])
+
+
+def _saved_tokens(tiling: Tiling, summed: bool, wanted: Layer) -> ResultAxes:
+    """Where the residuals have their tokens. Early gradients of the weights are sums over them."""
+    if not passes.is_early(tiling, summed):
+        return 0
+    pairs = zip((0, None, None), passes.flags(wanted), strict=True)
+    return tuple(axis for axis, is_wanted in pairs if is_wanted)
+
+
+def _unsharded(spec: _TiledSpec, target: Target) -> _TiledSpec:
+    """A device's own tokens are not sharded any further."""
+    return dataclasses.replace(spec, tiling=dataclasses.replace(spec.tiling, shards=None))
+
+
 CROSS_ENTROPY: Op[LossSpec, LogitsArgs] = Op(
     "softmax_cross_entropy",
     reference.cross_entropy,
@@ -89,6 +162,7 @@ CROSS_ENTROPY: Op[LossSpec, LogitsArgs] = Op(
         Implementation(XLA, xla.forward, xla.backward),
     ),
     residuals=lambda spec, args, wanted: moments.residuals(spec, args.targets),
+    splits=_by_positions,
 )
 LINEAR_CROSS_ENTROPY: Op[LinearSpec, LinearArgs] = Op(
     "linear_softmax_cross_entropy",
@@ -96,6 +170,8 @@ LINEAR_CROSS_ENTROPY: Op[LinearSpec, LinearArgs] = Op(
     _on_tiles(cross_entropy.forward, cross_entropy.backward, _lacks_class_tiles),
     residuals=cross_entropy.residuals,
     smooth=cross_entropy.smooth,
+    splits=_linear_by_tokens,
+    shard_spec=_unsharded,
 )
 LOG_PROBS: Op[LogProbsSpec, LogProbsArgs] = Op(
     "linear_log_probs",
@@ -103,11 +179,9 @@ LOG_PROBS: Op[LogProbsSpec, LogProbsArgs] = Op(
     _on_tiles(log_probs.forward, log_probs.backward, _lacks_float64),
     residuals=log_probs.residuals,
     smooth=log_probs.smooth,
-    example_axes=lambda spec: (
-        LogProbsArgs._make([Layer._make([0, None, None]), 0, 0, None]),
-        (0, 0),
-        (0, 0, 0, 0),
-    ),
+    splits=_log_probs_by_tokens,
+    shard_spec=_unsharded,
+    example_axes=lambda spec: (_LOG_PROBS_TOKENS, 0, 0),
 )
 DIVERGENCE: Op[DivergenceSpec, DivergenceArgs] = Op(
     "linear_kl_divergence",
@@ -115,6 +189,8 @@ DIVERGENCE: Op[DivergenceSpec, DivergenceArgs] = Op(
     _on_tiles(divergence.forward, divergence.backward, _lacks_float64),
     residuals=divergence.residuals,
     smooth=divergence.smooth,
+    splits=_divergence_by_tokens,
+    shard_spec=_unsharded,
 )
 CTC: Op[CtcSpec, CtcArgs] = Op(
     "ctc_loss",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
+from jaxops._src.backend import sharding
 from jaxops._src.backend.op import Arrays
 from jaxops._src.cuda import translate
 from jaxops._src.rnn.custom.tracing import TracedCell
@@ -92,8 +93,9 @@ def obstacle(cell: TracedCell) -> str | None:
         if dtype.name not in ("float32", "bfloat16", "float16", "bool"):
             return f"the dtype {dtype}"
     try:
-        translate.array_function("forward", lambda *groups: [spec.step(*groups)], *counts)
-        translate.array_function("backward", spec.step_backward, *counts, cell.states)
+        with sharding.without_mesh():
+            translate.array_function("forward", lambda *groups: [spec.step(*groups)], *counts)
+            translate.array_function("backward", spec.step_backward, *counts, cell.states)
     except translate.UntranslatableError as error:
         return str(error)
     return None
