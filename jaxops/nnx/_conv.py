@@ -95,8 +95,10 @@ class _Convolution(nnx.Module):
         """The batch axes, `x` with those as one, the kernel, and the function's keywords."""
         params = self.kernel[...], None if self.bias is None else self.bias[...]
         x = checks.as_array("x", x)
-        if jnp.issubdtype(
-            self.param_dtype if self.dtype is None else self.dtype, jnp.complexfloating
+        dtype = self.param_dtype if self.dtype is None else self.dtype
+        # A real `dtype` would drop the imaginary part of `x`, so `in_dtype` refuses that.
+        if jnp.issubdtype(dtype, jnp.complexfloating) or (
+            jnp.iscomplexobj(x) and self.dtype is None
         ):
             x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(params[0].dtype)
             x, (kernel, bias) = cast(self.dtype, (x, params))
@@ -319,7 +321,7 @@ def _side_input(batch: Shape, rank: int, value: ArrayLike) -> jax.Array:
     side = checks.as_array("side_input", value)
     own, rest = side.shape[: -rank - 1], side.shape[-rank - 1 :]
     pairs = zip(reversed(own), reversed(batch), strict=False)
-    if len(own) != len(batch) or any(size not in (1, full) for size, full in pairs):
+    if len(own) > len(batch) or any(size not in (1, full) for size, full in pairs):
         raise ValueError(
             f"side_input must be shaped like the output, whose batch axes are {batch}, or "
             f"broadcast to it; got {side.shape}"

@@ -41,14 +41,15 @@ def test_lengths_resets_and_streams_have_the_batch_axes_of_x():
         layer(X, lengths=lengths.ravel())
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 8, 6), (2, 1, 1, 6)])
+@pytest.mark.parametrize("shape", [(6,), (8, 6), (3, 1, 6), (2, 1, 1, 6)])
 def test_the_side_input_broadcasts(shape):
     layer, side = seeded(ConvTranspose, 3), normal(np.random.default_rng(1), *shape)
     assert_close(layer(X, side), np.asarray(layer(X)) + side)
 
 
-def test_complex_layers_are_those_of_flax():
-    ours, theirs = (seeded(module, 3, param_dtype=jnp.complex64) for module in (Conv, nnx.Conv))
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
+def test_complex_input_is_treated_as_in_flax(dtype):
+    ours, theirs = (seeded(module, 3, param_dtype=dtype) for module in (Conv, nnx.Conv))
     np.testing.assert_allclose(ours(X + 2j * X[::-1]), theirs(X + 2j * X[::-1]), atol=1e-5)
 
 
