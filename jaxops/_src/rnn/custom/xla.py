@@ -8,31 +8,36 @@ from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
 from jaxops._src.rnn.custom.spec import CellArgs, CellSpec, Saved
 from jaxops._src.rnn.steps import Flags, cleared, held, only
-from jaxops._src.rnn.xla.scan import states_read, unroll
+from jaxops._src.rnn.xla.scan import unroll
+
+_SMALL_STEP = 2**15  # values
 
 
 def forward(
     spec: CellSpec, target: Target, args: CellArgs, saving: bool
 ) -> tuple[Arrays, Saved | None]:
     """`(y, *state)`, and with `saving` what the backward pass needs."""
-    wide, narrow = args.state[0].dtype, args.inputs.dtype
-    inputs, flags = _to_steps(spec, args.inputs).astype(wide), _flags(spec, args)
+    narrow = args.inputs.dtype
+    inputs, flags = _inputs(spec, target, args), _flags(spec, args)
     kernel = args.kernel.astype(target.operand_dtype(narrow))
 
-    def step(old: Arrays, xs: tuple[jax.Array, Flags]) -> tuple[Arrays, tuple[jax.Array, Saved]]:
+    def step(
+        old: Arrays, xs: tuple[jax.Array | Arrays, Flags]
+    ) -> tuple[Arrays, tuple[jax.Array, Saved]]:
         a, (live, fresh) = xs
         state = cleared(fresh, old)
-        b = _product(spec, state[0], kernel)
-        terms = _split(spec, a + b if spec.only_adds else b)
-        new = held(live, spec.step(_inputs(spec, a, terms), terms, state, args.weights), old)
-        return new, (new[0], Saved(terms, state[1:]) if saving else Saved((), ()))
+        a, b = _gates(spec, a), _gates(spec, _product(spec, state[0], kernel))
+        new = held(live, spec.step(a, b, state, args.weights), old)
+        terms = tuple(map(jnp.add, a, b)) if spec.only_adds else b
+        return new, (new[0], Saved(terms, state) if saving else Saved((), ()))
 
-    final, stacked = lax.scan(step, args.state, (inputs, flags), unroll=unroll(target, inputs))
+    final, stacked = lax.scan(
+        step, args.state, (inputs, flags), unroll=unroll(target, spec.order.swap(args.inputs))
+    )
     hs, kept = stacked
     outputs = _from_steps(spec, only(flags.live, hs)).astype(narrow), *final
     if not saving:
         return outputs, None
-    kept = kept._replace(state=(states_read(flags.fresh, args.state[0], hs), *kept.state))
     return outputs, jax.tree.map(lambda each: each[:, None], kept)
 
 
@@ -42,18 +47,18 @@ def backward(
     """The gradients. Those of the weights are None unless `learning`."""
     wide, flags = args.state[0].dtype, _flags(spec, args)
     kernel = args.kernel.astype(target.operand_dtype(args.inputs.dtype)).T
-    inputs, dy = (_to_steps(spec, each).astype(wide) for each in (args.inputs, cotangents[0]))
+    inputs, dy = _inputs(spec, target, args), _to_steps(spec, cotangents[0]).astype(wide)
     terms, states = jax.tree.map(lambda each: each[:, 0].astype(wide), saved)
 
     def step(
         carry: tuple[Arrays, Arrays],
-        xs: tuple[jax.Array, Arrays, Arrays, jax.Array, Flags],
+        xs: tuple[jax.Array | Arrays, Arrays, Arrays, jax.Array, Flags],
     ) -> tuple[tuple[Arrays, Arrays], Arrays]:
         (dstate, totals), (a, terms, state, dy, (live, fresh)) = carry, xs
         dnew = dstate[0] + dy, *dstate[1:]
-        da, db, dold, dweights = spec.step_backward(
-            _inputs(spec, a, terms), terms, state, args.weights, dnew
-        )
+        # A cell that only adds `a` to `b` finds it in the terms already.
+        a = tuple(map(jnp.zeros_like, terms)) if spec.only_adds else _gates(spec, a)
+        da, db, dold, dweights = spec.step_backward(a, terms, state, args.weights, dnew)
         deltas = tuple(
             only(live, _joined(each)) for each in ((db,) if spec.only_adds else (da, db))
         )
@@ -66,20 +71,28 @@ def backward(
     start = tuple(cotangents[1:]), tuple(map(jnp.zeros_like, args.weights if learning else ()))
     xs = inputs, terms, states, dy, flags
     (dfirst, dweights), deltas = lax.scan(step, start, xs, reverse=True, unroll=unroll(target, dy))
-    operands = only(flags.live, states[0]).astype(kernel.dtype), deltas[-1].astype(kernel.dtype)
-    dkernel = jnp.einsum(
-        "tbh,tbg->hg", *operands, precision=spec.precision, preferred_element_type=wide
-    )
+    # As matrices, or XLA on a CPU copies the deltas first.
+    read, db = (lax.collapse(each, 0, 2) for each in (only(flags.live, states[0]), deltas[-1]))
+    dkernel = _product(spec, read.T, db.astype(kernel.dtype))
     return CellArgs._make([_from_steps(spec, deltas[0]), dkernel, dfirst, dweights or None, None])
 
 
-def _inputs(spec: CellSpec, a: jax.Array, terms: Arrays) -> Arrays:
-    """The cell's `a`. One that only adds it to `b` finds it in the terms already."""
-    return tuple(map(jnp.zeros_like, terms)) if spec.only_adds else _split(spec, a)
+def _inputs(spec: CellSpec, target: Target, args: CellArgs) -> jax.Array | Arrays:
+    """The inputs in step order, whole or as an array for each gate.
+
+    On a CPU, XLA is slow on slices in the loop. Small steps are bound by that, and so repay a copy.
+    """
+    inputs = _to_steps(spec, args.inputs).astype(args.state[0].dtype)
+    size = inputs.shape[1] * inputs.shape[2]
+    small = target.platform == "cpu" and isinstance(size, int) and size <= _SMALL_STEP
+    return tuple(jnp.split(inputs, spec.cell.gates, -1)) if small else inputs
 
 
-def _split(spec: CellSpec, array: jax.Array) -> Arrays:
-    return tuple(jnp.split(array, spec.cell.gates, -1))
+def _gates(spec: CellSpec, terms: jax.Array | Arrays) -> Arrays:
+    if isinstance(terms, tuple):
+        return terms
+    (rows, width), gates = terms.shape, spec.cell.gates
+    return tuple(terms.reshape(rows, gates, width // gates).swapaxes(0, 1))
 
 
 def _joined(gates: Arrays) -> jax.Array:

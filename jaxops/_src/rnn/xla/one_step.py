@@ -1,5 +1,7 @@
 """A layer on a single step, as plain JAX that fuses with the caller's own loop."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -22,6 +24,13 @@ def layer(spec: LayerSpec, args: LayerArgs) -> Arrays:
     x = only(row_live, order.swap(args.x)[0])
     old = [only(live, part) for part in cleared(fresh, args.state)]
 
+    # In the caller's loop, stacking every intermediate value costs more than computing it again.
+    @functools.partial(
+        jax.checkpoint,
+        static_argnums=0,
+        prevent_cse=False,
+        policy=jax.checkpoint_policies.dots_saveable,
+    )
     def direction(index: int) -> Arrays:
         dropout = None if args.dropout is None else args.dropout[index]
         return reference.cell(
