@@ -106,6 +106,8 @@ class RNNCell(nnx.RNNCellBase):
 
     def __call__(self, carry: Carry, inputs: ArrayLike) -> tuple[Carry, jax.Array]:
         """Returns the new carry, and the output `[..., config.output_size]`."""
+        if isinstance(carry, RnnState):  # it would pass for (c, h), the wrong way round
+            raise TypeError("carry must be (c, h) for an LSTM and otherwise h, not an RnnState")
         x, params = in_dtype(self.dtype, inputs, self.params)
         batch, rows = x.shape[:-1], math.prod(x.shape[:-1])
         expected = jax.eval_shape(lambda: self.initialize_carry(x.shape))

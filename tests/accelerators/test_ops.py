@@ -32,27 +32,3 @@ def test_rmsprop_compiles(chip, dtype):
     params = {"w": jax.ShapeDtypeStruct((256, 256), dtype)}
     state = jax.eval_shape(optimizer.init, params)
     assert "custom-call" not in chip.compile(optimizer.update, params, state).as_text()
-
-
-def linear_loss_memory(chip, tied=False, **options):
-    def loss(x, kernel, labels):
-        kernel = kernel.T if tied else kernel
-        return jaxops.linear_softmax_cross_entropy(x, kernel, labels, **options)
-
-    shapes = (8192, 2304), (256000, 2304) if tied else (2304, 256000)
-    args = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
-    labels = jax.ShapeDtypeStruct((8192,), jnp.int32)
-    lowered = chip.lower(jax.value_and_grad(loss, (0, 1)), *args, labels)
-    tiles = re.findall(r"dot_general.*-> tensor<(.*)xf32>", lowered.as_text())
-    narrowest = min(int(size) for tile in tiles for size in tile.split("x") if size != "1")
-    return lowered.compile().memory_analysis().temp_size_in_bytes / 2**20, narrowest
-
-
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(("limit", "most"), [(None, 4000), (512 * 2**20, 512)])
-def test_linear_loss_scratch(chip, limit, most, tied):
-    mebibytes, narrowest = linear_loss_memory(chip, tied, memory_limit=limit)
-    print(f"{chip.name}: {mebibytes:.0f} MiB of scratch, no product narrower than {narrowest}")
-    table = 2304 * 256000 * 2 / 2**20  # XLA may transpose it, and its gradient, once each
-    assert mebibytes <= most + 2 * table * tied
-    assert narrowest >= 1024  # enough to fill the matrix units

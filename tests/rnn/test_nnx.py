@@ -36,6 +36,8 @@ def test_a_cell_takes_any_batch_axes_and_checks_its_carry():
     assert cell.params["layer_0"]["forward"]["input_bias"].max() == 2
     with pytest.raises(ValueError, match="carry must have shape"):
         cell(carry[::-1], X)
+    with pytest.raises(TypeError, match="not an RnnState"):
+        cell(jaxops.RnnState(*carry), X)
     with pytest.raises(ValueError, match="cannot have recurrent_dropout"):
         jaxops.nnx.GRUCell(4, 6, recurrent_dropout=0.1, rngs=nnx.Rngs(0))
 

@@ -1,5 +1,6 @@
 """`scan_cell` on every implementation, against float64 NumPy."""
 
+import collections
 import functools
 import gc
 import weakref
@@ -111,6 +112,9 @@ def test_an_lstm_equals_rnn(implementation):
 INPUTS, KERNEL, H0 = (normal(np.random.default_rng(0), *s) for s in [(4, 3, 4), (4, 4), (4, 4)])
 
 
+State = collections.namedtuple("State", "h")
+
+
 def by_hand(cell, inputs):
     h, ys = H0, []
     for t in range(3):
@@ -155,6 +159,23 @@ def test_closures_and_custom_derivatives(implementation):
             for scan in (ours, by_hand)
         )
         assert_close(got, expected, 2e-5)
+
+
+@pytest.mark.parametrize("implementation", ["reference", "xla"])
+def test_padding_gives_no_nan_to_shared_weights(implementation):
+    def cell(a, b, state, shift):
+        z = a[0] + b[0] + shift[None]
+        return (jnp.tanh(z / jnp.linalg.norm(z, axis=-1, keepdims=True)),)
+
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(shift, inputs, mask=None):
+        first = State(0 * H0)
+        options = {"weights": shift, "mask": mask, "implementation": implementation}
+        y, final = jaxops.scan_cell(cell, inputs, KERNEL, first, **options)
+        return y.sum(), final.h
+
+    left_padded = np.broadcast_to([False, True, True], (4, 3))
+    assert_close(gradient(0 * H0[0], INPUTS, left_padded), gradient(0 * H0[0], INPUTS[:, 1:]))
 
 
 def test_a_rule_that_closes_over_a_tracer_is_refused():

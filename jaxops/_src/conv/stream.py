@@ -80,11 +80,14 @@ def _step(call: Call, inputs: Inputs, state: jax.Array | None) -> Step:
         joined = padding_modes.pad(spec, call.padding_mode, x, lengths)
     ends = None if lengths is None else lengths + dim.low
     resets = None if resets is None else jnp.pad(resets, ((0, 0), (dim.low, 0)))
-    unpadded = dataclasses.replace(spec, geometry=spec.geometry.after_padding)
-    y = run.convolve(
-        dataclasses.replace(call, spec=unpadded, padding_mode="zeros"),
-        inputs._replace(x=joined, lengths=ends, resets=resets),
-    )
+    if state is None and call.padding_mode == "zeros":
+        y = run.convolve(call, inputs)  # A first chunk is often long, and this way is not copied.
+    else:
+        unpadded = dataclasses.replace(spec, geometry=spec.geometry.after_padding)
+        y = run.convolve(
+            dataclasses.replace(call, spec=unpadded, padding_mode="zeros"),
+            inputs._replace(x=joined, lengths=ends, resets=resets),
+        )
 
     starts = jnp.full((x.shape[0], 1), dim.size, jnp.int32) if lengths is None else lengths[:, None]
     places = starts + jnp.arange(dim.low, dtype=jnp.int32)[None]

@@ -109,10 +109,11 @@ def _tiling(
     crowded = gradients and (
         strided or not spec.activation.is_identity or args.source.segments is not None
     )
-    if dims[0].window == 1 and taps <= 8:
-        tiling = _SHORT_LINE[gradients]
-    elif dims[0].window == 1:
-        tiling = _CROWDED_LINE if crowded else _LONG_LINE[gradients]
+    if min(dim.window for dim in dims) == 1:
+        long = _CROWDED_LINE if crowded else _LONG_LINE[gradients]
+        tiling = _SHORT_LINE[gradients] if taps <= 8 else long
+        if dims[0].window > 1:  # The line runs down a column.
+            tiling = tiling._replace(height=tiling.width, width=1)
     elif taps <= 9:
         # The compiler for Blackwell spills the fastest tiling, and so does a stride.
         spills = gradients and size == 2 and (strided or gpu.capability >= 100)

@@ -51,6 +51,7 @@ def scan_cell(
         recurrent_kernel: `[H, G * H]`.
         state: A tuple of `[B, H]` arrays. The first is `h`, which is also the output.
         weights: A pytree for the cell. It gets gradients, and so does what the cell closes over.
+            Its floats arrive as arrays, so close over a number that must stay a Python one.
         lengths: As in `rnn`, and so are the next two.
         mask: Where it is False the state passes through, and the output is 0.
         resets: Where it is True every part of the state is zeroed.
@@ -89,13 +90,15 @@ def scan_cell(
         (x.astype(dtype), kernel, first, masks, arrays)
     )
 
-    def step(a: Arrays, b: Arrays, state: Arrays) -> Arrays:
-        return _check_result(cell(a, b, state, weights), state)
+    like_state = getattr(state, "_make", tuple)  # a named tuple keeps its type
+
+    def step(a: Arrays, b: Arrays, old: Arrays) -> Arrays:
+        return _check_result(cell(a, b, like_state(old), weights), old)
 
     traced, passed = tracing.trace(step, kernel.shape[1] // kernel.shape[0], first)
     spec = CellSpec(traced, order, checks.as_precision(precision))
     y, *final = run.scan(spec, implementation, CellArgs(x, kernel, first, passed, masks))
-    return y, tuple(each.astype(like.dtype) for each, like in zip(final, given, strict=True))
+    return y, like_state(each.astype(like.dtype) for each, like in zip(final, given, strict=True))
 
 
 def _check_arrays(
@@ -132,20 +135,21 @@ def _check_arrays(
 def _check_result(new: object, state: Arrays) -> Arrays:
     shapes = [each.shape for each in state]
     parts = new if isinstance(new, tuple | list) else ()
+    got = "one array; return (h,)" if isinstance(new, jax.Array) else jax.tree.map(jnp.shape, new)
     if [getattr(each, "shape", None) for each in parts] != shapes:
         raise ValueError(
-            f"cell must return the new state, a tuple of arrays of shapes {shapes}; "
-            f"got {jax.tree.map(jnp.shape, new)} in a {type(new).__name__}"
+            f"cell must return the new state, a tuple of arrays of shapes {shapes}; got {got}"
         )
-    checked = (checks.as_float_array(f"cell(...)[{at}]", each) for at, each in enumerate(parts))
-    return sharding.vary_together((tuple(each.astype(state[0].dtype) for each in checked), state))[
-        0
-    ]
+    checked = [checks.as_float_array(f"cell(...)[{at}]", each) for at, each in enumerate(parts)]
+    widened, _ = sharding.vary_together(
+        (tuple(each.astype(state[0].dtype) for each in checked), state)
+    )
+    return widened
 
 
 def _widened(leaf: object, wide: np.dtype) -> object:
     """Floats become arrays, so that a new value compiles nothing. Flags stay as they are."""
-    if not isinstance(leaf, float | np.ndarray | np.generic | jax.Array):
+    if not isinstance(leaf, float | np.floating | np.ndarray | jax.Array):
         return leaf
     array = jnp.asarray(leaf)
     return array.astype(wide) if jnp.issubdtype(array.dtype, jnp.floating) else array

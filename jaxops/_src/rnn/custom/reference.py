@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from jaxops._src.backend.op import Arrays
 from jaxops._src.rnn import reference
 from jaxops._src.rnn.custom.spec import CellArgs, CellSpec
-from jaxops._src.rnn.steps import held, only
 
 Cell = Callable[[Arrays, Arrays, Arrays, Arrays], Arrays]  # (a, b, state, weights) -> state
 
@@ -38,11 +37,19 @@ def guarded(
     weights: Arrays,
     live: jax.Array | None,
 ) -> Arrays:
-    """One step, in which rows that are not live pass no gradient, even if the cell's is NaN."""
+    """One step, in which rows that are not live pass no gradient.
 
-    def stopped(array: jax.Array) -> jax.Array:
-        has_rows = array.shape == state[0].shape and jnp.issubdtype(array.dtype, jnp.floating)
-        return held(live, [array], [lax.stop_gradient(array)])[0] if has_rows else array
+    A NaN derivative there would still reach the weights that all rows share. So those rows get
+    values that differ from each other and from 0, which is safe for a norm, a logarithm or a ratio.
+    """
+    terms = [tuple(jnp.split(each, spec.cell.gates, -1)) for each in (a, b)]
+    if live is None:
+        return cell(terms[0], terms[1], state, weights)
+    draws = np.random.default_rng(0)
 
-    terms = (tuple(jnp.split(each, spec.cell.gates, -1)) for each in (only(live, a), b))
-    return cell(*jax.tree.map(stopped, (*terms, state, weights)))
+    def harmless(array: jax.Array) -> jax.Array:
+        return jnp.where(
+            live, array, draws.uniform(0.25, 0.75, (1, array.shape[1])).astype(array.dtype)
+        )
+
+    return cell(*jax.tree.map(harmless, (*terms, state)), weights)

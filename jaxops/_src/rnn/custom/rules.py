@@ -30,7 +30,8 @@ def collect(jaxpr: Jaxpr) -> Rules:
         if any(isinstance(each, jax.core.Tracer) for each in rule.consts):
             raise ValueError(
                 "cell has a custom derivative that closes over a traced array; make that array an "
-                "argument of the function that has the custom derivative"
+                "argument of the function that has the custom derivative. A float in weights is an "
+                "array too, so close over one that is constant"
             )
     return found
 
