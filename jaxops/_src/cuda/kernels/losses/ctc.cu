@@ -41,27 +41,27 @@ struct Frame {
   float blank, labels[kEach];
 };
 
-// `emitted` is [rows, kFrames, kLabels + 1], and the last four results [rows, kFrames, kLabels].
-extern "C" __global__ void __launch_bounds__(kThreads)
-    KERNEL(const float* __restrict__ emitted, const int* labels, const int* label_lengths,
-           float* total_mantissa, float* total_exponent, float* start_mantissa,
-           float* start_exponent, float* end_mantissa, float* end_exponent) {
+// The direction is a constant so that the addresses of kAhead frames differ by constants.
+// Working each out afresh would take as long as the step itself.
+template <bool kReversed>
+DEVICE void recur(const float* __restrict__ emitted, const int* labels, int length,
+                  float* total_mantissa, float* total_exponent, float* __restrict__ mantissas,
+                  float* __restrict__ exponents) {
   SHARED_MEMORY(shared);
-  const bool reversed = blockIdx.y;
+  constexpr int kWay = kReversed ? -1 : 1;
   const i64 row = blockIdx.x;
-  const int first = threadIdx.x * kEach, length = label_lengths[row];
-  float* __restrict__ mantissas = reversed ? end_mantissa : start_mantissa;
-  float* __restrict__ exponents = reversed ? end_exponent : start_exponent;
+  const int first = threadIdx.x * kEach;
+  i64 line = row * kFrames + (kReversed ? kFrames - 1 : 0);  // where the frame at `begin` is
   // Places past the last label repeat it. What they compute flows only to later places.
   auto column = [&](int place) {
     place = min(max(place, 0), kLabels - 1);
-    return reversed ? kLabels - 1 - place : place;
+    return kReversed ? kLabels - 1 - place : place;
   };
-  auto line = [&](int step) { return row * kFrames + (reversed ? kFrames - 1 - step : step); };
-  auto read = [&](int step) {
-    const float* from = emitted + line(min(step, kFrames - 1)) * (kLabels + 1);
-    Frame frame = {from[kLabels]};
-    unrolled<kEach>([&](int i) { frame.labels[i] = from[column(first + i)]; });
+  auto read = [&](int later) {
+    const float* from = emitted + line * (kLabels + 1);
+    const int offset = later * kWay * (kLabels + 1);
+    Frame frame = {from[offset + kLabels]};
+    unrolled<kEach>([&](int i) { frame.labels[i] = (from + column(first + i))[offset]; });
     return frame;
   };
 
@@ -70,15 +70,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   unrolled<kEach>([&](int i) {
     const int* own = labels + row * kLabels;
     differs |= (u32)(own[column(first + i)] != own[column(first + i - 1)]) << i;
-    blank[i] = first + i == (reversed ? kLabels - length : 0) ? Scaled{1, 0} : Scaled::zero();
+    blank[i] = first + i == (kReversed ? kLabels - length : 0) ? Scaled{1, 0} : Scaled::zero();
     label[i] = Scaled::zero();
   });
   Scaled neighbour = Scaled::zero();  // the label before this thread's first place
 
   Frame ahead[kAhead];  // read early, to hide the latency
-  unrolled<kAhead>([&](int j) { ahead[j] = read(j); });
+  unrolled<kAhead>([&](int j) { ahead[j] = read(min(j, kFrames - 1)); });
 #pragma unroll 1
-  for (int begin = 0; begin < kFrames; begin += kAhead) {
+  for (int begin = 0; begin < kFrames; begin += kAhead, line += kWay * kAhead) {
     unrolled<kAhead>([&](int j) {
       const int step = begin + j;
       if (step >= kFrames) return;  // the whole block agrees
@@ -88,8 +88,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         const Scaled at_blank = blank[i] + before;
         const Scaled at_label = label[i] + (differs >> i & 1 ? at_blank : blank[i]);
         if (kBoth && first + i < kLabels) {
-          const i64 at = line(step) * kLabels + column(first + i);
-          mantissas[at] = at_label.mantissa, exponents[at] = at_label.exponent;
+          const i64 at = line * kLabels + column(first + i);
+          (mantissas + at)[j * kWay * kLabels] = at_label.mantissa;
+          (exponents + at)[j * kWay * kLabels] = at_label.exponent;
         }
         before = label[i];
         blank[i] = at_blank * emit_blank;
@@ -97,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       });
       Scaled* posted = (Scaled*)shared + j % 2 * kThreads;
       posted[threadIdx.x] = label[kEach - 1];
-      ahead[j] = read(step + kAhead);
+      if (step + kAhead < kFrames) ahead[j] = read(j + kAhead);
       __syncthreads();
       if (threadIdx.x > 0) neighbour = posted[threadIdx.x - 1];
     });
@@ -105,8 +106,21 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   unrolled<kEach>([&](int i) {
     const Scaled total = blank[i] + neighbour;
-    if (!reversed && first + i == length)
+    if (!kReversed && first + i == length)
       total_mantissa[row] = total.mantissa, total_exponent[row] = total.exponent;
     neighbour = label[i];
   });
+}
+
+// `emitted` is [rows, kFrames, kLabels + 1], and the last four results [rows, kFrames, kLabels].
+extern "C" __global__ void __launch_bounds__(kThreads)
+    KERNEL(const float* __restrict__ emitted, const int* labels, const int* label_lengths,
+           float* total_mantissa, float* total_exponent, float* start_mantissa,
+           float* start_exponent, float* end_mantissa, float* end_exponent) {
+  const int length = label_lengths[blockIdx.x];
+  if (kBoth && blockIdx.y)
+    recur<true>(emitted, labels, length, nullptr, nullptr, end_mantissa, end_exponent);
+  else
+    recur<false>(emitted, labels, length, total_mantissa, total_exponent, start_mantissa,
+                 start_exponent);
 }
