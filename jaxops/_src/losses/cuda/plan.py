@@ -76,7 +76,8 @@ def kernel(work: Work, outer: int, columns: int, inner: int, weight_sets: int = 
     }
     name = "normalise" if loss is None else "cross_entropy"
     blocks = -(-outer * inner * team // threads)
-    return Kernel(name, f"losses/{name}.cu", constants, (blocks,), threads, threads * _SUMS_BYTES)
+    posts = threads // _WARP if packed else threads
+    return Kernel(name, f"losses/{name}.cu", constants, (blocks,), threads, posts * _SUMS_BYTES)
 
 
 def _by_rows(runs: int, room: int) -> tuple[int, int]:

@@ -86,18 +86,22 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Share share(logits, labels);
   const i64 at = share.position;
   const float weight = weights[at];
+  // The two weights differ only with class weights. A load after the wait would stall the team.
+  const float label_weight = kClassWeights ? label_weights[at] : weight;
   const int label = kLabelled ? ((const int*)labels)[at] : -1;
   if constexpr (kClassWeights) class_weights += at / (kPositions / kWeightSets) * kClasses;
 
   float picked = 0;
   Sums sums = {0, 0, 1, 0, 0};  // harmless moments, for a position that is not read
   if (kEveryPosition || weight != 0) {
-    if constexpr (kLabelled) picked = capped(share.logit(label));
     sums = {kLowest, 0, 0, 0, 0};
     share.first_visit(
         [&](int start, const auto& piece) { measure(sums, start, piece, label, class_weights); });
-    // Using `picked` makes it arrive before the team's wait, after which it may be overwritten.
-    if constexpr (kLabelled) sums.raise(fmaxf(sums.peak, picked), 1);
+    if constexpr (kLabelled) {
+      picked = capped(share.logit(label));  // from the cache by now
+      // Using it makes it arrive before the team's wait, after which it may be overwritten.
+      sums.raise(fmaxf(sums.peak, picked), 1);
+    }
   }
   sums.across_team(share.member, 1);
   if (!share.exists) return;
@@ -109,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   if constexpr (kDifferentiate) {
     if (weight == 0) return share.clear(gradient);
-    const Slope slope(sums, picked, weight, label_weights[at]);
+    const Slope slope(sums, picked, weight, label_weight);
     share.second_visit([&](int start, const auto& piece) {
       slope.write(share, gradient, start, piece, label, class_weights);
     });
