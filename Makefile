@@ -47,11 +47,11 @@ test-aarch64: .venv/with-test ## the kernels on Arm, emulated; needs g++-aarch64
 
 test-accelerators: .venv-accelerators/ready ## compile for a described H100 and TPU v5e (Linux)
 	$(MAKE) --no-print-directory $(IN_PLACE) PYTHON=.venv-accelerators/bin/python
-	tests/accelerators/run.sh .venv-accelerators/bin/python -q
+	tests/accelerators/run.sh .venv-accelerators/bin/python -q $(ARGS)
 
 test-accelerators-newest: .venv-accelerators-newest/ready ## the same on the newest jax with a CUDA plugin
 	$(MAKE) --no-print-directory $(IN_PLACE) PYTHON=.venv-accelerators-newest/bin/python
-	tests/accelerators/run.sh .venv-accelerators-newest/bin/python -q
+	tests/accelerators/run.sh .venv-accelerators-newest/bin/python -q $(ARGS)
 
 test-slow: .venv/with-test ## long fuzzing, and more than 2^31 logits; needs 20 GiB of memory
 	$(BIN)/python -m pytest -q -m slow
