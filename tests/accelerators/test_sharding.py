@@ -86,6 +86,16 @@ def test_a_gradient_is_reduced_after_the_caller_s_scan(chip):
     ]
 
 
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_sharded_channels_keep_the_depthwise_kernel(chip, mode):
+    specs = (P(None, None, "x"),) * 2
+    program = compiled(
+        chip, mode, lambda *xs: depthwise(*xs).sum(dtype=jnp.float32), DEPTHWISE, specs
+    )
+    assert kernel_names(program)
+    assert collectives(program) == [("all-reduce", 1, True)]  # the loss
+
+
 def linear_loss(chip, mode, specs, limit):
     def loss(x, kernel, labels):
         return jaxops.linear_softmax_cross_entropy(x, kernel, labels, memory_limit=limit)

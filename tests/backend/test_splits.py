@@ -38,6 +38,10 @@ def gradients(fun, count):
     return make
 
 
+def gathered(program):
+    return sum(each.size for each in programs.collectives(program) if each.kind != "all-reduce")
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -84,6 +88,52 @@ def test_the_three_rnn_calls(implementation):
     program = check(three_calls, mesh, arguments(case), BATCH, 4, implementation)
     assert programs.kinds(program) == {"all-reduce"}
     assert len(programs.kernel_calls(program, implementation)) >= 2
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "kernel", "options", "x_is_cut", "in_kernel"),
+    [
+        (jaxops.conv, (2, 5, 3), (3, 3, 8), {}, False, 2),
+        (jaxops.conv, (2, 5, 8), (3, 1, 8), {"groups": 8}, True, 2),
+        (jaxops.conv, (2, 8, 5), (16, 1, 3), {"groups": 8, "channels_first": True}, True, 0),
+        (jaxops.conv_transpose, (2, 5, 3), (3, 8, 3), {"stride": 2}, False, 1),
+        (
+            jaxops.conv_transpose,
+            (2, 12, 5),
+            (12, 2, 3),
+            {"groups": 4, "channels_first": True},
+            True,
+            0,
+        ),
+    ],
+)
+def test_channels_beside_a_batch(function, x, kernel, options, x_is_cut, in_kernel):
+    rng, first = np.random.default_rng(0), options.get("channels_first")
+    fun = functools.partial(function, activation="silu", **options)
+    x, kernel = normal(rng, *x), normal(rng, *kernel)
+    y = jax.eval_shape(fun, x, kernel).shape
+    args = x, kernel, normal(rng, y[1 if first else 2]), normal(rng, *y)
+    both = P("data", "model") if first else P("data", None, "model")
+    specs = both if x_is_cut else P("data"), P(*[None] * in_kernel, "model"), P("model"), both
+    mesh = make_mesh(EXPLICIT if x_is_cut else AUTO, data=2, model=4)
+    program = check(gradients(fun, 4), mesh, args, specs, shards=8)
+    if function is jaxops.conv_transpose and x_is_cut:  # the type of its `y` has whole channels
+        on_xla, _ = run_sharded(gradients(fun, 4)("xla"), mesh, args, specs)
+        assert gathered(program) <= gathered(on_xla)
+    else:
+        assert programs.kinds(program) == {"all-reduce"}
+
+
+@pytest.mark.parametrize(("channels", "kernel"), [(4, (3, 1, 8)), (1, (3, 1, 4))])
+def test_a_shard_that_would_save_other_residuals_takes_xla(channels, kernel):
+    """With a single group or channel to a device, the shard or else the whole is depthwise."""
+    rng = np.random.default_rng(0)
+    fun = gradients(functools.partial(jaxops.conv, groups=channels, activation="silu"), 2)
+    args = normal(rng, 2, 5, channels), normal(rng, *kernel)
+    specs = P(), P(None, None, "model")
+    program, got = run_sharded(fun(None), make_mesh(data=2, model=4), args, specs)
+    assert not programs.kernel_calls(program, "native")
+    assert_close(got, jax.jit(fun("reference"))(*args), 5e-5)
 
 
 def test_a_summed_loss_over_two_axes_of_positions_that_the_devices_do_not_divide():

@@ -10,7 +10,15 @@ import jax.numpy as jnp
 from jaxops._src import checks
 from jaxops._src.backend import dispatch
 from jaxops._src.backend.backends import XLA, Backend
-from jaxops._src.backend.op import Arrays, Cotangents, Implementation, Objection, Op, no_objection
+from jaxops._src.backend.op import (
+    Arrays,
+    Cotangents,
+    Implementation,
+    Objection,
+    Op,
+    Split,
+    no_objection,
+)
 from jaxops._src.backend.target import Target
 from jaxops._src.conv import native, passes, reference
 from jaxops._src.conv.cuda import passes as cuda
@@ -74,6 +82,33 @@ def _example_axes(spec: ConvSpec) -> tuple[ConvArgs, tuple[int, ...], tuple[int,
     return ConvArgs._make([0, None, None, None if spec.shared_side else 0, 0, 0]), (0,), (0,)
 
 
+def _splits(spec: ConvSpec, args: ConvArgs, wanted: ConvArgs) -> list[Split[ConvArgs]]:
+    return [Split(*_example_axes(spec)), _by_channels(spec, args)]
+
+
+def _by_channels(spec: ConvSpec, args: ConvArgs) -> Split[ConvArgs]:
+    """Devices can take whole groups, or, of a single group, some of the channels of `y` each."""
+    channels, grouped = spec.channel_axis, spec.geometry.groups > 1
+    features, inputs = (0, 1) if spec.channels_first else (channels, channels - 1)
+    in_kernel = inputs if spec.transposed and not grouped else features
+    units = spec.geometry.groups if grouped else args.kernel.shape[in_kernel]
+    group_inputs, group_outputs = spec.group_sizes(args.kernel)
+    if (group_inputs if in_kernel == features else group_outputs) == 1 and (
+        not spec.is_depthwise(args.kernel) or group_outputs > 1
+    ):
+        # A shard of one unit would be depthwise where the whole call is not, or the reverse, and
+        # would then save other residuals. So units stay in pairs.
+        units = 1 if units % 2 else units // 2
+    has_channels = args.side_input is not None and args.side_input.shape[channels] > 1
+    axes = [channels if grouped else None, in_kernel, 0, channels if has_channels else None]
+    return Split(ConvArgs._make([*axes, None, None]), channels, channels, channel_groups=units)
+
+
+def _with_own_groups(spec: ConvSpec, target: Target) -> ConvSpec:
+    groups = max(spec.geometry.groups // target.channel_shards, 1)
+    return dataclasses.replace(spec, geometry=dataclasses.replace(spec.geometry, groups=groups))
+
+
 CONV: Op[ConvSpec, ConvArgs] = Op(
     "conv",
     reference.fused_conv,
@@ -86,4 +121,6 @@ CONV: Op[ConvSpec, ConvArgs] = Op(
     tangent=_tangent,
     is_linear=_is_linear,
     example_axes=_example_axes,
+    splits=_splits,
+    shard_spec=_with_own_groups,
 )
