@@ -13,11 +13,7 @@ class Backend:
     """A way to run ops, which users name with `implementation=`. Plain JAX runs everywhere."""
 
     name = "xla"
-
-    @property
-    def runs_on_shards(self) -> bool:
-        """Whether a sharded `jit` can give each device its own kernel, with no `shard_map`."""
-        return self.name in ("cuda", "native")
+    runs_on_shards = False  # whether a sharded `jit` can give each device its own kernel
 
     def unavailable(self, target: Target) -> str | None:
         """Why nothing can run on this back end for the target, or None."""
@@ -50,11 +46,6 @@ class KernelBackend(Backend, abc.ABC):
         Under a sharded `jit` they are traced during compilation, which a program from the
         persistent cache skips. So this cannot wait until they are traced.
         """
-        if self.name == "cuda":
-            from jaxops._src.cuda import kernel  # it imports this module
-
-            with kernel._REGISTERING:
-                kernel._register(target.platform)
 
     def only_by_name(self, target: Target) -> str | None:
         return "JAXOPS_DISABLE names it" if self.disabled else None

@@ -92,6 +92,7 @@ def handle() -> ctypes.CDLL:
 
 class _Native(KernelBackend):
     name = "native"
+    runs_on_shards = True
 
     def absent(self, target: Target) -> str | None:
         if target.platform != "cpu":

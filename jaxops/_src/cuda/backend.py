@@ -3,13 +3,14 @@
 from jaxops._src.backend.backends import KernelBackend
 from jaxops._src.backend.target import Target
 from jaxops._src.cpu import library
-from jaxops._src.cuda import emulation, nvrtc
+from jaxops._src.cuda import emulation, kernel, nvrtc
 
 _OLDEST_CAPABILITY = 80  # the first with tensor cores for bfloat16 and TF32
 
 
 class _Cuda(KernelBackend):
     name = "cuda"
+    runs_on_shards = True
 
     def absent(self, target: Target) -> str | None:
         if target.platform == "cpu" and target.gpu:
@@ -24,6 +25,9 @@ class _Cuda(KernelBackend):
         if target.gpu.capability < _OLDEST_CAPABILITY:
             return f"it needs compute capability 8.0, and the GPU has {target.gpu.capability / 10}"
         return library.load().absent or nvrtc.absent() or _mismatch(target.gpu.capability)
+
+    def prepare(self, target: Target) -> None:
+        kernel.register(target.platform)
 
     def only_by_name(self, target: Target) -> str | None:
         return "it would be emulated" if target.platform == "cpu" else super().only_by_name(target)

@@ -76,8 +76,7 @@ def launch(
     all of the other.
     """
     assert target.gpu
-    with _REGISTERING:
-        _register(target.platform)
+    register(target.platform)
     if target.platform == "cpu":
         image = emulation.build(kernel.source, kernel.symbol, target.gpu)
     else:
@@ -109,6 +108,12 @@ def launch(
         together=bool(kernel.together),
     )
     return list(found)
+
+
+def register(platform: str) -> None:
+    """Gives XLA the handler that launches kernels: the emulator's for "cpu"."""
+    with _REGISTERING:
+        _register(platform)
 
 
 def lacks_dtype(*dtypes: np.dtype) -> str | None:

@@ -29,7 +29,7 @@ class Targets(NamedTuple):
 
     labels: jax.Array  # int32 in [0, V) per position, or probabilities shaped like the logits
     weight: jax.Array  # per position; 0 where it does not count, NaN where its label is bad
-    label_weight: jax.Array  # `weight`, times an integer label's class weight if any
+    label_weight: jax.Array  # `weight`, times the label's entry of any `class_weights`
     class_weights: jax.Array | None  # [V]; only where `q` needs them
 
     @property

@@ -52,4 +52,5 @@ def guarded(
             live, array, draws.uniform(0.25, 0.75, (1, array.shape[1])).astype(array.dtype)
         )
 
-    return cell(*jax.tree.map(harmless, (*terms, state)), weights)
+    inputs, products, state = jax.tree.map(harmless, (*terms, state))
+    return cell(inputs, products, state, weights)
