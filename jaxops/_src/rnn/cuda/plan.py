@@ -27,6 +27,8 @@ _PER_PASS = 6.0  # the launches that prepare the buffers
 _MOST_REGISTERS = 255  # for a thread, in a block of at most 8 warps
 _SPARE_REGISTERS = 34  # for addresses, counters and the cell's arithmetic
 _EXACT_REGISTERS = 32  # for the operands that an exact product splits
+_ROUND_REGISTERS = 12  # for a team that takes several tasks in turn
+_OLDER_GPU_REGISTERS = 16  # the compiler takes more before compute capability 9.0
 _MOST_ITEMS = 2
 
 
@@ -120,6 +122,8 @@ class Plan:
         totals = 4 * self.tiles * (2 if self.tiles < 3 else 1)
         taken = self.held_registers + totals + self.items * (self.work.item_registers + 6)
         free = _MOST_REGISTERS - _SPARE_REGISTERS - _EXACT_REGISTERS * self.work.exact - taken
+        free -= _OLDER_GPU_REGISTERS * (self.gpu.capability < 90)
+        free -= _ROUND_REGISTERS * (self.tasks > self.teams)
         return min(free // 4, 16)
 
     @property

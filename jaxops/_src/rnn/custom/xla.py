@@ -71,9 +71,14 @@ def backward(
     start = tuple(cotangents[1:]), tuple(map(jnp.zeros_like, args.weights if learning else ()))
     xs = inputs, terms, states, dy, flags
     (dfirst, dweights), deltas = lax.scan(step, start, xs, reverse=True, unroll=unroll(target, dy))
-    # As matrices, or XLA on a CPU copies the deltas first.
-    read, db = (lax.collapse(each, 0, 2) for each in (only(flags.live, states[0]), deltas[-1]))
-    dkernel = _product(spec, read.T, db.astype(kernel.dtype))
+    read, db = (each.astype(kernel.dtype) for each in (only(flags.live, states[0]), deltas[-1]))
+    if target.devices == 1:
+        # XLA on a CPU would copy the deltas to do this. With sharded rows, it would gather them.
+        read, db = (lax.collapse(each, 0, 2) for each in (read, db))
+    rows = tuple(range(db.ndim - 1))
+    dkernel = jnp.tensordot(
+        read, db, (rows, rows), precision=spec.precision, preferred_element_type=wide
+    )
     return CellArgs._make([_from_steps(spec, deltas[0]), dkernel, dfirst, dweights or None, None])
 
 
