@@ -4,30 +4,19 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxops import interop
-from jaxops._src.conv.api import conv, conv_lengths, conv_stream, conv_transpose
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode
 from jaxops._src.conv.cudnn.autotune import pin_conv_algorithms
 from jaxops._src.conv.cudnn.call import ConvCall
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 from jaxops._src.conv.cudnn.hlo import conv_calls
-from jaxops._src.losses.api import (
-    linear_softmax_cross_entropy,
-    softmax_cross_entropy,
-    spatial_softmax_with_loss,
-)
-from jaxops._src.losses.api.ctc import ctc_greedy_decode, ctc_loss
-from jaxops._src.losses.api.linear import linear_kl_divergence, linear_log_probs
 from jaxops._src.losses.run import LossAux
 from jaxops._src.optim.clipping import clip_by_tensor_norm
 from jaxops._src.optim.rmsprop import rmsprop, rmsprop_like
 from jaxops._src.optim.state import RmsPropMomentumState, RmsPropState
-from jaxops._src.rnn.api import init_rnn_state, rnn, rnn_step
-from jaxops._src.rnn.arguments import RnnState
 from jaxops._src.rnn.config import RnnConfig
-from jaxops._src.rnn.custom.api import scan_cell
 from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
 from jaxops._src.rnn.params import init_rnn
-from jaxops._src.rnn.split import rnn_backward_data, rnn_backward_weights, rnn_forward
+from jaxops._src.rnn.state import RnnState
 
 __version__ = "0.1.0"
 
@@ -68,12 +57,43 @@ __all__ = [
     "spatial_softmax_with_loss",
 ]
 
+# The ops and `jaxops.nnx` load on first use, so that `import jaxops` stays quick and spares Flax.
 if _typing.TYPE_CHECKING:
     from jaxops import nnx as nnx
+    from jaxops._src.conv.api import conv, conv_lengths, conv_stream, conv_transpose
+    from jaxops._src.losses.api.ctc import ctc_greedy_decode, ctc_loss
+    from jaxops._src.losses.api.linear import (
+        linear_kl_divergence,
+        linear_log_probs,
+        linear_softmax_cross_entropy,
+    )
+    from jaxops._src.losses.api.softmax import softmax_cross_entropy, spatial_softmax_with_loss
+    from jaxops._src.rnn.api import init_rnn_state, rnn, rnn_step
+    from jaxops._src.rnn.custom.api import scan_cell
+    from jaxops._src.rnn.split import rnn_backward_data, rnn_backward_weights, rnn_forward
 else:
+    _OPS = {
+        "conv.api": ("conv", "conv_lengths", "conv_stream", "conv_transpose"),
+        "losses.api.ctc": ("ctc_greedy_decode", "ctc_loss"),
+        "losses.api.linear": (
+            "linear_kl_divergence",
+            "linear_log_probs",
+            "linear_softmax_cross_entropy",
+        ),
+        "losses.api.softmax": ("softmax_cross_entropy", "spatial_softmax_with_loss"),
+        "rnn.api": ("init_rnn_state", "rnn", "rnn_step"),
+        "rnn.custom.api": ("scan_cell",),
+        "rnn.split": ("rnn_backward_data", "rnn_backward_weights", "rnn_forward"),
+    }
 
     def __getattr__(name: str) -> object:
-        """Imports `jaxops.nnx` on first use, so that `import jaxops` does not import flax."""
         if name == "nnx":
             return _importlib.import_module("jaxops.nnx")
+        for module, names in _OPS.items():
+            if name in names:
+                globals()[name] = getattr(_importlib.import_module(f"jaxops._src.{module}"), name)
+                return globals()[name]
         raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

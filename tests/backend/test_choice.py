@@ -78,7 +78,7 @@ def test_a_bare_checkout_runs_on_xla_and_imports_lightly(tmp_path):
     script = """
 import runpy, sys, jax, jaxops
 jax.config.update("jax_num_cpu_devices", 3)  # raises if a back end has started
-heavy = {"flax", "google.protobuf", "jax.experimental.pallas", "cuda.pathfinder"}
+heavy = {"flax", "google.protobuf", "jax.experimental.pallas", "jaxops._src.cuda"}
 assert not heavy & set(sys.modules)
 print(jaxops.softmax_cross_entropy([0.0, 0.0], 1))
 runpy.run_module("jaxops", run_name="__main__")

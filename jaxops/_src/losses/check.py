@@ -5,7 +5,13 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxops._src.losses import api
+from jaxops._src.losses.api.ctc import ctc_loss
+from jaxops._src.losses.api.linear import (
+    linear_kl_divergence,
+    linear_log_probs,
+    linear_softmax_cross_entropy,
+)
+from jaxops._src.losses.api.softmax import softmax_cross_entropy
 from jaxops._src.selfcheck import Check, random
 
 _BOTH, _CUDA = ("native", "cuda"), ("cuda",)
@@ -14,17 +20,15 @@ _BOTH, _CUDA = ("native", "cuda"), ("cuda",)
 def checks() -> list[Check]:
     """A small call of each kernel, in each way that it shares its work among threads."""
     labels = np.arange(12) * 83
-    loss = partial(api.softmax_cross_entropy, labels=labels)
+    loss = partial(softmax_cross_entropy, labels=labels)
     full = partial(loss, label_smoothing=0.1, z_loss=0.01, soft_cap=5.0, ignore_index=0)
-    pixels = partial(api.softmax_cross_entropy, labels=np.arange(90).reshape(2, 45), axis=1)
-    linear = partial(
-        api.linear_softmax_cross_entropy, labels=labels, transposed=True, ignore_index=0
-    )
+    pixels = partial(softmax_cross_entropy, labels=np.arange(90).reshape(2, 45), axis=1)
+    linear = partial(linear_softmax_cross_entropy, labels=labels, transposed=True, ignore_index=0)
     log_probs = partial(
-        api.linear_log_probs, labels=labels, transposed=True, temperature=0.8, return_entropy=True
+        linear_log_probs, labels=labels, transposed=True, temperature=0.8, return_entropy=True
     )
     ctc = partial(
-        api.ctc_loss,
+        ctc_loss,
         labels=1 + np.arange(120).reshape(3, 40) ** 2 % 7,
         lengths=np.array([99, 60, 7]),
         label_lengths=np.array([40, 9, 0]),
@@ -34,7 +38,7 @@ def checks() -> list[Check]:
         return random(dtype, 12, 16), random(dtype, 1003, 16, scale=0.3)
 
     def distil(x: jax.Array, table: jax.Array, implementation: str) -> jax.Array:
-        return api.linear_kl_divergence(
+        return linear_kl_divergence(
             x, table, x[::-1], table, beta=0.5, transposed=True, implementation=implementation
         )
 

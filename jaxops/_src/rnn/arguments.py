@@ -13,26 +13,8 @@ from jaxops._src.rnn.config import RnnConfig, check_config
 from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
 from jaxops._src.rnn.params import Params, check_params
 from jaxops._src.rnn.spec import LayerSpec
+from jaxops._src.rnn.state import RnnState
 from jaxops._src.rnn.steps import Masks, Order
-
-
-class RnnState(NamedTuple):
-    """The state of a recurrent network, with index `layer * directions + direction`.
-
-    Attributes:
-        h: `[layers * directions, B, config.state_size]`.
-        c: `[layers * directions, B, hidden_size]` for an LSTM, otherwise None.
-
-    Example:
-        >>> jaxops.RnnState(h=jnp.zeros((1, 4, 16))).c is None
-        True
-    """
-
-    h: jax.Array
-    c: jax.Array | None = None
-
-
-jax.export.register_namedtuple_serialization(RnnState, serialized_name="jaxops.RnnState")
 
 
 class Inputs(NamedTuple):

@@ -31,9 +31,9 @@ class Tiling(NamedTuple):
     threads: int
 
 
-# For each kind of window, the fastest of 12 to 15 on an H200, without and with the gradients of
-# the taps. They were timed at 4 and 31 taps, 3 x 3 and 7 x 7. A thread with gradients writes them
-# once, so there it pays to have few threads that each take many tiles.
+# For each kind of window, the fastest of 12 to 15 without and with the gradients of the taps, as a
+# simpler kernel ran them on an H200 at 4 and 31 taps, 3 x 3 and 7 x 7. A thread with gradients
+# writes them once, so there it pays to have few threads that each take many tiles.
 _SHORT_LINE = Tiling(4, 1, 16, 2**20), Tiling(4, 1, 8, 512)
 _LONG_LINE = Tiling(2, 1, 16, 4096), Tiling(2, 1, 32, 1024)
 _SMALL_PLANE = Tiling(4, 2, 4, 1024), Tiling(8, 2, 2, 512)

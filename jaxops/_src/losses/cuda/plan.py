@@ -83,8 +83,9 @@ def kernel(work: Work, outer: int, columns: int, inner: int, weight_sets: int = 
 def _by_rows(runs: int, room: int) -> tuple[int, int]:
     """The threads that share a contiguous row of so many runs, and how many runs each holds.
 
-    On an H200, a warp that read its row twice was fastest at 125 runs, and the smallest block that
-    held the row at 4000 and at 8000. From 16000 on it was 1024 threads, holding nothing.
+    With a simpler kernel on an H200, a warp that read its row twice was fastest at 125 runs, and
+    the smallest block that held the row at 4000 and at 8000. From 16000 on it was 1024 threads,
+    holding nothing.
     """
     if runs <= 8 * _WARP:
         return min(max(_power_of_two(runs / 4), 4), _WARP), 0

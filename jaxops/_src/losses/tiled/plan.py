@@ -73,8 +73,8 @@ def _usual_tokens(tiling: Tiling, target: Target, count: int, usual: int, narrow
     if tiling.memory_limit is not None:
         usual *= 4  # a generous limit buys speed, up to where larger tiles stop helping
     elif narrow:
-        # On an H200, tiles of 1024 tokens took 15 to 20% longer than one tile of 8192, and
-        # tiles of 2048 only 6%. Half the tokens still need a sixth of dense logits' memory.
+        # The products slow down on tiles of fewer than 2048 tokens. Half the tokens still need
+        # only a sixth of dense logits' memory.
         half = -(-count // (2 * 128)) * 128
         roomy = 2 ** ((_LARGE_TILE // tiling.footprint.classes).bit_length() - 1)
         usual = max(usual, min(half, max(2 * usual, roomy)))

@@ -1,7 +1,9 @@
 """How a pass is cut up for a GPU: the plans that fit it, and what each would cost.
 
 The costs are rough microseconds, for comparing plans with each other and with "xla". A step is a
-fixed latency, plus the block's read of its rows' vectors, its products, and its cells.
+fixed latency, plus the block's read of its rows' vectors, its products, and its cells. The
+constants were fitted to a simpler kernel's times on an H200, and not yet to this one's:
+`python -m benchmarks.rnn_plans` gives those.
 """
 
 import dataclasses
