@@ -148,6 +148,19 @@ def test_a_summed_loss_over_two_axes_of_positions_that_the_devices_do_not_divide
     check(gradients(loss, 2), make_mesh(data=2, model=4), args, (P(), P()), shards=8)
 
 
+def test_class_weights_get_no_gradient_from_the_padding_of_an_uneven_batch():
+    rng = np.random.default_rng(0)
+    logits, labels = normal(rng, 3, 5, 3), rng.integers(0, 3, (3, 5))
+
+    def loss(weights, logits, labels, spec):
+        logits, labels = jax.lax.with_sharding_constraint((logits, labels), spec)
+        return jaxops.softmax_cross_entropy(logits, labels, class_weights=weights)
+
+    with jax.set_mesh(make_mesh(data=2, model=4)):
+        gradient = functools.partial(jax.jit(jax.grad(loss), static_argnums=3), np.ones(3))
+        assert_close(*(gradient(logits, labels, spec) for spec in (P("data"), P())))
+
+
 def linear_loss(x, kernel, labels, implementation):
     return jaxops.linear_softmax_cross_entropy(x, kernel, labels, implementation=implementation)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxops._src.losses.spec import LossSpec, Targets
 
@@ -43,7 +44,7 @@ def weigh(
         label_weight = weight = jnp.where(ignored, 0, weight)
         bad = ~known & (weight != 0)
         if class_weights is not None:
-            label_weight = weight * jnp.where(known, class_weights[labels], 1)
+            label_weight = weight * jnp.where(known & _inside(labels), class_weights[labels], 1)
         if not spec.label_smoothing:
             weight, class_weights = label_weight, None
     counted = weight != 0
@@ -75,3 +76,16 @@ def classify(
     if isinstance(ignore, int) and limits.min <= ignore <= limits.max:
         return known, labels == constant(ignore)
     return known, ~known if ignore == "out_of_range" else jnp.zeros_like(known)
+
+
+def _inside(array: jax.Array) -> jax.Array:
+    """All true, but false in the padding that XLA adds where devices do not divide an axis.
+
+    XLA's scatter would add that padding to the gradient of `class_weights`. The barrier keeps it
+    from seeing that the comparison always holds.
+    """
+    inside = jnp.ones(array.shape, bool)
+    for axis, size in enumerate(array.shape):
+        limit = lax.optimization_barrier(jnp.asarray(size, jnp.int32))
+        inside &= lax.broadcasted_iota(jnp.int32, array.shape, axis) < limit
+    return inside
