@@ -65,8 +65,10 @@ def normalise(softmax: Softmax, target: Target, logits: jax.Array, tile: Tile) -
     z = tile.masked(softmax.capped(logits), -jnp.inf)
     peak = jnp.maximum(z.max(-1), jnp.finfo(z.dtype).min)
     below = (peak[..., None] - z) * softmax.scale
-    terms = jnp.where(below == 0, 0, jnp.exp(-below))
-    rest = terms.sum(-1) + ((below == 0).sum(-1, dtype=z.dtype) - 1)
+    # Not `below == 0`: XLA may fuse that subtraction with a product in only one of the two sums.
+    at_peak = z == peak[..., None]
+    terms = jnp.where(at_peak, 0, jnp.exp(-below))
+    rest = terms.sum(-1) + (at_peak.sum(-1, dtype=z.dtype) - 1)
     gap = jnp.where(terms == 0, 0, terms * below).sum(-1) if softmax.entropy else None
     return Normaliser(peak, rest, gap)
 
