@@ -119,6 +119,7 @@ def test_a_loss_scale_reaches_a_float16_gradient_before_it_underflows(implementa
 
 
 def test_the_module_can_be_tabulated():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind the newest jax
     from flax import nnx
 
     module = jaxops.nnx.SoftmaxCrossEntropy(4)
