@@ -159,7 +159,8 @@ def _terms(
     """Which classes `rest` leaves out, and its terms."""
     above = z - jnp.expand_dims(peak, tile.axis)
     if targets.soft:
-        left_out = above == 0
+        # Not `above == 0`, which XLA may round differently for each of its readers.
+        left_out = z == jnp.expand_dims(peak, tile.axis)
     else:
         left_out = tile.columns == jnp.expand_dims(targets.labels, tile.axis)
         if indexed:
