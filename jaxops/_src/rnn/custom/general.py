@@ -14,21 +14,16 @@ from jax import lax
 from jaxops._src.backend.op import Arrays
 from jaxops._src.rnn.custom import reference
 from jaxops._src.rnn.custom.spec import CellArgs, CellSpec
+from jaxops._src.rnn.custom.xla import flags_of, from_steps, to_steps
 from jaxops._src.rnn.steps import Flags, cleared, held, only
 
 
 def scan_cell(spec: CellSpec, args: CellArgs) -> Arrays:
     """As `reference.scan_cell`."""
-    order, wide = spec.order, args.state[0].dtype
-    inputs = order.to_steps([order.swap(args.inputs).astype(wide)])[:, 0]
-    live, fresh = (
-        None if f is None else f[:, 0] for f in args.masks.in_steps(order, inputs.shape[0])
-    )
-    hs, final = _loop(
-        spec, args.kernel.astype(wide), inputs, args.state, args.weights, Flags(live, fresh)
-    )
-    (y,) = order.from_steps(only(live, hs)[:, None])
-    return order.swap(y).astype(args.inputs.dtype), *final
+    wide, flags = args.state[0].dtype, flags_of(spec, args)
+    inputs = to_steps(spec, args.inputs).astype(wide)
+    hs, final = _loop(spec, args.kernel.astype(wide), inputs, args.state, args.weights, flags)
+    return from_steps(spec, only(flags.live, hs)).astype(args.inputs.dtype), *final
 
 
 def _steps(

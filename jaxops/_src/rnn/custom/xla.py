@@ -18,7 +18,7 @@ def forward(
 ) -> tuple[Arrays, Saved | None]:
     """`(y, *state)`, and with `saving` what the backward pass needs."""
     narrow = args.inputs.dtype
-    inputs, flags = _inputs(spec, target, args), _flags(spec, args)
+    inputs, flags = _inputs(spec, target, args), flags_of(spec, args)
     kernel = args.kernel.astype(target.operand_dtype(narrow))
 
     def step(
@@ -35,7 +35,7 @@ def forward(
         step, args.state, (inputs, flags), unroll=unroll(target, spec.order.swap(args.inputs))
     )
     hs, kept = stacked
-    outputs = _from_steps(spec, only(flags.live, hs)).astype(narrow), *final
+    outputs = from_steps(spec, only(flags.live, hs)).astype(narrow), *final
     if not saving:
         return outputs, None
     return outputs, jax.tree.map(lambda each: each[:, None], kept)
@@ -45,9 +45,9 @@ def backward(
     spec: CellSpec, target: Target, args: CellArgs, learning: bool, saved: Saved, cotangents: Arrays
 ) -> CellArgs:
     """The gradients. Those of the weights are None unless `learning`."""
-    wide, flags = args.state[0].dtype, _flags(spec, args)
+    wide, flags = args.state[0].dtype, flags_of(spec, args)
     kernel = args.kernel.astype(target.operand_dtype(args.inputs.dtype)).T
-    inputs, dy = _inputs(spec, target, args), _to_steps(spec, cotangents[0]).astype(wide)
+    inputs, dy = _inputs(spec, target, args), to_steps(spec, cotangents[0]).astype(wide)
     terms, states = jax.tree.map(lambda each: each[:, 0].astype(wide), saved)
 
     def step(
@@ -79,7 +79,7 @@ def backward(
     dkernel = jnp.tensordot(
         read, db, (rows, rows), precision=spec.precision, preferred_element_type=wide
     )
-    return CellArgs._make([_from_steps(spec, deltas[0]), dkernel, dfirst, dweights or None, None])
+    return CellArgs._make([from_steps(spec, deltas[0]), dkernel, dfirst, dweights or None, None])
 
 
 def _inputs(spec: CellSpec, target: Target, args: CellArgs) -> jax.Array | Arrays:
@@ -87,7 +87,7 @@ def _inputs(spec: CellSpec, target: Target, args: CellArgs) -> jax.Array | Array
 
     On a CPU, XLA is slow on slices in the loop. Small steps are bound by that, and so repay a copy.
     """
-    inputs = _to_steps(spec, args.inputs).astype(args.state[0].dtype)
+    inputs = to_steps(spec, args.inputs).astype(args.state[0].dtype)
     size = inputs.shape[1] * inputs.shape[2]
     small = target.platform == "cpu" and isinstance(size, int) and size <= _SMALL_STEP
     return tuple(jnp.split(inputs, spec.cell.gates, -1)) if small else inputs
@@ -109,14 +109,17 @@ def _product(spec: CellSpec, value: jax.Array, kernel: jax.Array) -> jax.Array:
     return jnp.dot(operand, kernel, precision=spec.precision, preferred_element_type=value.dtype)
 
 
-def _to_steps(spec: CellSpec, array: jax.Array) -> jax.Array:
+def to_steps(spec: CellSpec, array: jax.Array) -> jax.Array:
+    """From the caller's layout to `[T, B, ...]` in step order."""
     return spec.order.to_steps([spec.order.swap(array)])[:, 0]
 
 
-def _from_steps(spec: CellSpec, array: jax.Array) -> jax.Array:
+def from_steps(spec: CellSpec, array: jax.Array) -> jax.Array:
+    """Undoes `to_steps`."""
     return spec.order.swap(spec.order.from_steps(array[:, None])[0])
 
 
-def _flags(spec: CellSpec, args: CellArgs) -> Flags:
+def flags_of(spec: CellSpec, args: CellArgs) -> Flags:
+    """The call's flags, `[T, B, 1]` in step order."""
     flags = args.masks.in_steps(spec.order, spec.order.steps_and_rows(args.inputs)[0])
     return Flags._make(None if each is None else each[:, 0] for each in flags)
