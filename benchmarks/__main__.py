@@ -11,13 +11,24 @@ from typing import Any
 # PyTorch needs some of a GPU's memory too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from benchmarks import cells, contenders, conv, losses, report, rmsprop, rnn, timing
+from benchmarks import (
+    cells,
+    contenders,
+    conv,
+    half,
+    losses,
+    report,
+    rmsprop,
+    rnn,
+    streaming,
+    timing,
+)
 from jaxops.__main__ import describe
 
 _FAMILIES: dict[str, Any] = {}
-for _module in (rnn, cells, losses, conv, rmsprop):
+for _module in (rnn, streaming, cells, losses, conv, half, rmsprop):
     _FAMILIES |= _module.FAMILIES if contenders.on_cpu() else _module.GPU_FAMILIES
-_NAMES = ("xla", "bfloat16 state", "PyTorch", "ORT", "Flax", "optax", "lax")
+_NAMES = ("xla", "bfloat16 state", "float32", "PyTorch", "ORT", "Flax", "optax", "lax")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Cells of one's own beside `lax.scan`, and single steps beside Flax's cells."""
+"""Cells of one's own beside `lax.scan`."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import nn
 
 import jaxops
 from benchmarks import contenders
-from benchmarks.contenders import Contender, Job, random
+from benchmarks.contenders import Job, random
 
 
 def lstm(a: Any, b: Any, state: Any, weights: None) -> Any:
@@ -99,70 +98,6 @@ class Cell(NamedTuple):
         return [Job("train", builders, (list(ways)[-1],), flops, tolerance=1e-3)]
 
 
-class Rollout(NamedTuple):
-    """Steps inside the user's own scan, with each output fed back so that nothing is hoisted."""
-
-    cell: str
-    batch: int
-    hidden: int
-    mapped: bool = False  # a row at a time, under `vmap`
-    steps: int = 64
-
-    def jobs(self) -> list[Job]:
-        kind = nnx.OptimizedLSTMCell if self.cell == "lstm" else nnx.GRUCell
-        module = kind(self.hidden, self.hidden, rngs=nnx.Rngs(0))
-        config, params = jaxops.interop.rnn_from_flax(module)
-        graph, variables = nnx.split(module)
-        x, dy = (random(seed, self.steps, self.batch, self.hidden) for seed in (0, 1))
-
-        def ours(params: Any, carry: Any, x: Any) -> Any:
-            return jaxops.rnn_step(config, params, x, carry)[::-1]
-
-        def flax(variables: Any, carry: Any, x: Any) -> Any:
-            return nnx.merge(graph, variables)(carry, x)
-
-        def build(step: Any, weights: Any, start: Any, train: bool) -> Contender:
-            def scan(weights: Any, x: Any) -> Any:
-                def body(carry: Any, x: Any) -> Any:
-                    carry = step(weights, carry[0], x + carry[1])
-                    return carry, carry[1]
-
-                return jax.lax.scan(body, (start(x.shape[1]), jnp.zeros_like(x[0])), x)[1]
-
-            def run(weights: Any, x: Any) -> Any:
-                if not self.mapped:
-                    return scan(weights, x)
-                return jax.vmap(scan, (None, 1), 1)(weights, x[:, :, None])[:, :, 0]
-
-            if not train:
-                return contenders.from_jax(run, weights, x)
-            both = contenders.with_gradients(run)
-            return contenders.from_jax(both, dy, weights, x, arrays=lambda out: [out[0], out[1][1]])
-
-        def flax_start(rows: int) -> Any:
-            zeros = jnp.zeros((rows, self.hidden))
-            return (zeros, zeros) if self.cell == "lstm" else zeros
-
-        ways = {
-            "jaxops": (ours, params, functools.partial(jaxops.init_rnn_state, config)),
-            "Flax": (flax, variables, flax_start),
-        }
-        flops = 2 * self.steps * self.batch * sum(each.size for each in jax.tree.leaves(params))
-        return [
-            Job(
-                mode,
-                {
-                    name: functools.partial(build, *way, mode == "train")
-                    for name, way in ways.items()
-                },
-                ("Flax",),
-                n * flops,
-                tolerance=1e-3,
-            )
-            for mode, n in (("forward", 1), ("train", 3))
-        ]
-
-
 def _named(*shapes: Cell) -> dict[str, Cell]:
     return {f"{s.cell.__name__} T{s.steps} B{s.batch} H{s.hidden} {s.dtype}": s for s in shapes}
 
@@ -174,15 +109,6 @@ FAMILIES = {
         Cell(light_gru, 200, 5, 100),
         Cell(lstm, 100, 1, 256),
     ),
-    "rnn-step": {
-        f"{s.cell} B{s.batch} H{s.hidden}{' mapped' * s.mapped}": s
-        for s in (
-            Rollout("gru", 1, 128),
-            Rollout("gru", 64, 128),
-            Rollout("lstm", 16, 256, True),
-            Rollout("lstm", 256, 64),
-        )
-    },
 }
 GPU_FAMILIES = {
     "cell": _named(

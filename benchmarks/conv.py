@@ -28,11 +28,25 @@ class Conv(NamedTuple):
     channels_first: bool = False
     in_scan: bool = False
     causal: bool = False
+    valid: bool = False  # no padding
     activation: str | None = "relu"
     dtype: str = "float32"
 
     def jobs(self) -> list[Job]:
         return jobs(self)
+
+
+def _depthwise(batch: int, size: tuple[int, ...], channels: int, window: int, **more: Any) -> Conv:
+    return Conv(batch, size, channels, channels, window, groups=channels, **more)
+
+
+def _frames(batch: int, frames: int, inputs: int, outputs: int, window: int, **more: Any) -> Conv:
+    """A chunk of a stream, with the frames before it that its windows need."""
+    return Conv(batch, (frames + window - 1,), inputs, outputs, window, valid=True, **more)
+
+
+def _first(shapes: dict[str, Conv]) -> dict[str, Conv]:
+    return {name: shape._replace(channels_first=True) for name, shape in shapes.items()}
 
 
 # Standard shapes come first, then awkward ones. A GPU is timed on `GPU_FAMILIES`.
@@ -46,60 +60,68 @@ FAMILIES = {
         "3x3 B1 37x53 35>51": Conv(1, (37, 53), 35, 51, 3),
         "3x3 B1 7x7 512>512": Conv(1, (7, 7), 512, 512, 3),
         "5x5 B3 31x31 24>40": Conv(3, (31, 31), 24, 40, 5),
+        "3x3/2 B4 224x224 3>32": Conv(4, (224, 224), 3, 32, 3, stride=2),
     },
     "grouped-conv": {
-        "depthwise 3x3 B8 56x56 144": Conv(8, (56, 56), 144, 144, 3, groups=144),
-        "depthwise 7x7 B8 28x28 192": Conv(8, (28, 28), 192, 192, 7, groups=192),
+        "depthwise 3x3 B8 56x56 144": _depthwise(8, (56, 56), 144, 3),
+        "depthwise 7x7 B8 28x28 192": _depthwise(8, (28, 28), 192, 7),
         "32 groups 3x3 B8 28x28 256": Conv(8, (28, 28), 256, 256, 3, groups=32),
-        "depthwise 5x5/2 B1 57x43 72": Conv(1, (57, 43), 72, 72, 5, stride=2, groups=72),
-        "depthwise causal 4 SiLU B2 2048 512": Conv(
-            2, (2048,), 512, 512, 4, groups=512, causal=True, activation="silu"
+        "depthwise 3x3/2 B8 112x112 96": _depthwise(8, (112, 112), 96, 3, stride=2),
+        "depthwise 5x5/2 B1 57x43 72": _depthwise(1, (57, 43), 72, 5, stride=2),
+        "depthwise causal 4 SiLU B2 2048 512": _depthwise(
+            2, (2048,), 512, 4, causal=True, activation="silu"
         ),
-        "depthwise 31 B8 500 256": Conv(8, (500,), 256, 256, 31, groups=256, activation=None),
-        "depthwise 11x11 B4 256x256 3": Conv(4, (256, 256), 3, 3, 11, groups=3, activation=None),
-        "first depthwise 5x5 B4 256x256 3": Conv(
-            4, (256, 256), 3, 3, 5, groups=3, channels_first=True
-        ),
+        "depthwise 31 B8 500 256": _depthwise(8, (500,), 256, 31, activation=None),
+        "depthwise 11x11 B4 256x256 3": _depthwise(4, (256, 256), 3, 11, activation=None),
+        "depthwise 5x5/2 B4 256x256 3": _depthwise(4, (256, 256), 3, 5, stride=2, activation=None),
         "3 groups 3x3 B2 19x19 72>120": Conv(2, (19, 19), 72, 120, 3, groups=3),
+        "2 groups 5x5 B4 27x27 96>256": Conv(4, (27, 27), 96, 256, 5, groups=2),
+    },
+    "first-conv": _first(
+        {
+            "3x3 B8 28x28 128>128": Conv(8, (28, 28), 128, 128, 3),
+            "depthwise 3x3 B8 56x56 144": _depthwise(8, (56, 56), 144, 3),
+            "depthwise 3x3/2 B8 56x56 144": _depthwise(8, (56, 56), 144, 3, stride=2),
+            "depthwise 3x3 B8 28x28 192": _depthwise(8, (28, 28), 192, 3),
+            "depthwise 7x7 B8 14x14 384": _depthwise(8, (14, 14), 384, 7),
+            "depthwise 3x3 B16 7x7 960": _depthwise(16, (7, 7), 960, 3),
+            "depthwise 5x5 B4 256x256 3": _depthwise(4, (256, 256), 3, 5),
+            "depthwise 4x4/2 B4 256x256 3": _depthwise(4, (256, 256), 3, 4, stride=2),
+            "depthwise causal 4 SiLU B2 2048 512": _depthwise(
+                2, (2048,), 512, 4, causal=True, activation="silu"
+            ),
+            "1-D B1 1024 1000>1000": Conv(1, (1024,), 1000, 1000, 3),
+            "1-D B1 1024 1000>1000 in scan": Conv(1, (1024,), 1000, 1000, 3, in_scan=True),
+        }
+    ),
+    "frame-conv": {
+        "3 B1 256>256": _frames(1, 1, 256, 256, 3),
+        "3 B1 256>256 padded": Conv(1, (1,), 256, 256, 3),
+        "5 B1 80>512": _frames(1, 1, 80, 512, 5),
+        "3 B1 512>512 first": _frames(1, 1, 512, 512, 3, channels_first=True),
+        "3 B4 two frames 384>384": _frames(4, 2, 384, 384, 3),
+        "depthwise 4 SiLU B1 1536": _frames(1, 1, 1536, 1536, 4, groups=1536, activation="silu"),
     },
     "other-conv": {
         "1-D dilated B4 4096 64>64": Conv(4, (4096,), 64, 64, 3, dilation=16),
         "1-D transposed 16/8 B4 512 128>64": Conv(4, (512,), 128, 64, 16, 8, transposed=True),
         "1-D transposed 1024/256 B1 64 512>1": Conv(1, (64,), 512, 1, 1024, 256, transposed=True),
         "1-D 1024/256 B1 17152 1>512": Conv(1, (17152,), 1, 512, 1024, 256),
-        "1-D one frame B1 256>256": Conv(1, (1,), 256, 256, 3),
-        "3x3 B2 28x28 64>64 bf16": Conv(2, (28, 28), 64, 64, 3, dtype="bfloat16"),
         "3-D 3x3x3 B2 16x28x28 32>32": Conv(2, (16, 28, 28), 32, 32, 3),
-        "first 3x3 B8 28x28 128>128": Conv(8, (28, 28), 128, 128, 3, channels_first=True),
-        "first depthwise 3x3 B8 56x56 144": Conv(
-            8, (56, 56), 144, 144, 3, groups=144, channels_first=True
-        ),
-        "first depthwise 7x7 B8 14x14 384": Conv(
-            8, (14, 14), 384, 384, 7, groups=384, channels_first=True
-        ),
-        "first 1-D B1 1024 1000>1000": Conv(1, (1024,), 1000, 1000, 3, channels_first=True),
-        "first 1-D B1 1024 1000>1000 in scan": Conv(
-            1, (1024,), 1000, 1000, 3, channels_first=True, in_scan=True
-        ),
     },
 }
 
-
-def _depthwise(batch: int, size: tuple[int, ...], channels: int, window: int, **more: Any) -> Conv:
-    options = {"dtype": "bfloat16", "activation": None, **more}
-    return Conv(batch, size, channels, channels, window, groups=channels, **options)
-
-
+_bfloat16 = functools.partial(_depthwise, dtype="bfloat16", activation=None)
 GPU_FAMILIES = {
     "depthwise-conv": {
-        "causal 4 SiLU B8 4096 2048 bf16": _depthwise(
+        "causal 4 SiLU B8 4096 2048 bf16": _bfloat16(
             8, (4096,), 2048, 4, causal=True, activation="silu"
         ),
-        "31 B128 1000 512 bf16": _depthwise(128, (1000,), 512, 31),
-        "3x3 ReLU B128 56x56 144 bf16": _depthwise(128, (56, 56), 144, 3, activation="relu"),
-        "7x7 B256 28x28 192 bf16": _depthwise(256, (28, 28), 192, 7),
-        "7x7 B256 28x28 192": _depthwise(256, (28, 28), 192, 7, dtype="float32"),
-        "first 5x5/2 SiLU B32 56x56 144 bf16": _depthwise(
+        "31 B128 1000 512 bf16": _bfloat16(128, (1000,), 512, 31),
+        "3x3 ReLU B128 56x56 144 bf16": _bfloat16(128, (56, 56), 144, 3, activation="relu"),
+        "7x7 B256 28x28 192 bf16": _bfloat16(256, (28, 28), 192, 7),
+        "7x7 B256 28x28 192": _bfloat16(256, (28, 28), 192, 7, dtype="float32"),
+        "first 5x5/2 SiLU B32 56x56 144 bf16": _bfloat16(
             32, (56, 56), 144, 5, stride=2, activation="silu", channels_first=True
         ),
     },
@@ -117,7 +139,7 @@ def jobs(shape: Conv) -> list[Job]:
     x, bias = random(0, shape.batch, shape.inputs, *shape.size), random(1, shape.outputs)
     scale = (shape.window**rank * shape.inputs / groups) ** -0.5
     kernel = random(2, pair[0], pair[1] // groups, *[shape.window] * rank, scale=scale)
-    if shape.dtype != "float32" and shape.activation == "relu":
+    if not contenders.on_cpu() and shape.activation == "relu":
         bias *= 0  # The peers round before they add it, which would move the ReLU's kink.
     x, kernel, bias = (each.astype(jnp.dtype(shape.dtype)) for each in (x, kernel, bias))
     y = jax.eval_shape(_layer(shape._replace(channels_first=True), None), x, kernel, bias)
@@ -136,7 +158,7 @@ def jobs(shape: Conv) -> list[Job]:
         if not shape.in_scan:  # where lax takes minutes
             builders["lax"] = functools.partial(_jax, "lax", *data)
         moved = x.nbytes + kernel.nbytes + dy.nbytes
-        rivals = ("PyTorch",) if contenders.on_cpu() else ("PyTorch", "lax")
+        rivals = ("PyTorch", "lax")
         rounding = 1e-4 if shape.dtype == "float32" else 3e-2
         if train:  # a sum within rounding of 0 may fall on either side of the ReLU
             return Job("train", builders, rivals, 3 * flops, 3 * moved, max(rounding, 1e-2))
@@ -146,7 +168,7 @@ def jobs(shape: Conv) -> list[Job]:
 
 
 def _options(shape: Conv) -> dict[str, int]:
-    padding = shape.dilation * (shape.window // 2) if shape.window % 2 else 0
+    padding = shape.dilation * (shape.window // 2) if shape.window % 2 and not shape.valid else 0
     return {
         "stride": shape.stride,
         "padding": padding,

@@ -17,9 +17,10 @@ class Ctc(NamedTuple):
     frames: int
     classes: int
     labels: int
+    dtype: str = "float32"
 
     def jobs(self) -> list[Job]:
-        logits = random(0, *self[:3])
+        logits = random(0, *self[:3]).astype(self.dtype)
         labels = np.random.default_rng(0).integers(
             1, self.classes, (self.rows, self.labels), np.int32
         )

@@ -67,16 +67,19 @@ GPU_FAMILIES = {
 }
 
 
+def random_params(config: jaxops.RnnConfig, dtype: str) -> Any:
+    scale = 0.5 * config.hidden_size**-0.5
+    return jax.tree.map(
+        lambda each: random(each.size, *each.shape, scale=scale).astype(dtype),
+        jaxops.init_rnn(jax.random.key(0), config),
+    )
+
+
 def jobs(shape: Rnn) -> list[Job]:
     config = jaxops.RnnConfig(
         shape.cell, shape.inputs, shape.hidden, bidirectional=shape.bidirectional
     )
-    params = jax.tree.map(
-        lambda each: random(each.size, *each.shape, scale=0.5 * shape.hidden**-0.5).astype(
-            shape.dtype
-        ),
-        jaxops.init_rnn(jax.random.key(0), config),
-    )
+    params = random_params(config, shape.dtype)
     x, dy = (
         random(n, shape.steps, shape.batch, n).astype(shape.dtype)
         for n in (shape.inputs, config.output_size)
@@ -102,7 +105,7 @@ def jobs(shape: Rnn) -> list[Job]:
         if train:
             return Job("train", builders, rivals, 3 * flops, tolerance=tolerance)
         if shape.dtype == "float32":
-            builders["ORT"] = functools.partial(_onnx_runtime, *data[:-1])
+            builders["ORT"] = functools.partial(onnx_runtime, *data[:-1])
         return Job("forward", builders, (*rivals, "ORT"), flops, tolerance=tolerance)
 
     return [job(False), job(True)]
@@ -184,7 +187,10 @@ def _torch(torch: Any, tensor: Any, config: Any, params: Any, x: Any, lengths: A
     return contenders.from_torch(torch, train)
 
 
-def _onnx_runtime(config: Any, params: Any, x: Any, lengths: Any) -> Contender | None:
+def onnx_runtime(
+    config: Any, params: Any, x: Any, lengths: Any, state: Any = None
+) -> Contender | None:
+    """With a `state`, it returns the final one too."""
     runtime, onnx = contenders.optional("onnxruntime"), contenders.optional("onnx")
     if runtime is None or onnx is None or not contenders.on_cpu():
         return None
@@ -201,11 +207,13 @@ def _onnx_runtime(config: Any, params: Any, x: Any, lengths: Any) -> Contender |
     constants |= {} if lengths is None else {"lengths": lengths}
     attributes = {"linear_before_reset": 1} if op == "GRU" else {}
     direction = "bidirectional" if config.bidirectional else "forward"
+    first = dict(zip("hc", jax.tree.leaves(state), strict=False))
+    feeds, results = {"x": x, **first}, ["y", *(f"last_{name}" for name in first)]
     helper, real = onnx.helper, onnx.TensorProto.FLOAT
     node = helper.make_node(
         op,
-        ["x", *constants],
-        ["y"],
+        ["x", "w", "r", "b", "" if lengths is None else "lengths", *first],
+        results,
         hidden_size=config.hidden_size,
         direction=direction,
         **attributes,
@@ -213,8 +221,8 @@ def _onnx_runtime(config: Any, params: Any, x: Any, lengths: Any) -> Contender |
     graph = helper.make_graph(
         [node],
         "rnn",
-        [helper.make_tensor_value_info("x", real, x.shape)],
-        [helper.make_tensor_value_info("y", real, None)],
+        [helper.make_tensor_value_info(name, real, each.shape) for name, each in feeds.items()],
+        [helper.make_tensor_value_info(name, real, None) for name in results],
         [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
@@ -222,6 +230,6 @@ def _onnx_runtime(config: Any, params: Any, x: Any, lengths: Any) -> Contender |
     options.intra_op_num_threads = os.cpu_count()
     loaded = runtime.InferenceSession(model.SerializeToString(), options)
     return Contender(
-        lambda: loaded.run(None, {"x": x}),
-        lambda out: [out[0].swapaxes(1, 2).reshape(*x.shape[:2], -1)],
+        lambda: loaded.run(None, feeds),
+        lambda out: [out[0].swapaxes(1, 2).reshape(*x.shape[:2], -1), *out[1:]],
     )

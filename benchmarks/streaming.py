@@ -1,0 +1,131 @@
+"""A few steps of an RNN from a given state: alone beside ONNX Runtime, in a scan beside Flax."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jaxops
+from benchmarks import contenders, rnn
+from benchmarks.contenders import Contender, Job, random
+
+
+class Steps(NamedTuple):
+    """One call for each chunk of a stream, with the cost of the call itself."""
+
+    cell: str
+    steps: int
+    batch: int
+    inputs: int
+    hidden: int
+    dtype: str = "float32"
+
+    def jobs(self) -> list[Job]:
+        config = jaxops.RnnConfig(self.cell, self.inputs, self.hidden)
+        params = rnn.random_params(config, self.dtype)
+        x = random(0, self.steps, self.batch, self.inputs).astype(self.dtype)
+        state = jax.tree.map(
+            lambda part: random(1, *part.shape, scale=0.5).astype(part.dtype),
+            jaxops.init_rnn_state(config, self.batch, self.dtype),
+        )
+        run = functools.partial(jaxops.rnn, config, time_major=True)
+        builders = {
+            "jaxops": functools.partial(contenders.from_jax, run, params, x, state),
+            "ORT": functools.partial(rnn.onnx_runtime, config, params, x, None, state),
+        }
+        weights = sum(each.nbytes for each in jax.tree.leaves(params))
+        flops = 2 * self.steps * self.batch * weights / x.itemsize
+        return [Job("forward", builders, ("ORT",), flops, weights)]
+
+
+class Rollout(NamedTuple):
+    """Steps inside the user's own scan, with each output fed back so that nothing is hoisted."""
+
+    cell: str
+    batch: int
+    hidden: int
+    mapped: bool = False  # a row at a time, under `vmap`
+    steps: int = 64
+
+    def jobs(self) -> list[Job]:
+        kind = nnx.OptimizedLSTMCell if self.cell == "lstm" else nnx.GRUCell
+        module = kind(self.hidden, self.hidden, rngs=nnx.Rngs(0))
+        config, params = jaxops.interop.rnn_from_flax(module)
+        graph, variables = nnx.split(module)
+        x, dy = (random(seed, self.steps, self.batch, self.hidden) for seed in (0, 1))
+
+        def ours(params: Any, carry: Any, x: Any) -> Any:
+            return jaxops.rnn_step(config, params, x, carry)[::-1]
+
+        def flax(variables: Any, carry: Any, x: Any) -> Any:
+            return nnx.merge(graph, variables)(carry, x)
+
+        def build(step: Any, weights: Any, start: Any, train: bool) -> Contender:
+            def scan(weights: Any, x: Any) -> Any:
+                def body(carry: Any, x: Any) -> Any:
+                    carry = step(weights, carry[0], x + carry[1])
+                    return carry, carry[1]
+
+                return jax.lax.scan(body, (start(x.shape[1]), jnp.zeros_like(x[0])), x)[1]
+
+            def run(weights: Any, x: Any) -> Any:
+                if not self.mapped:
+                    return scan(weights, x)
+                return jax.vmap(scan, (None, 1), 1)(weights, x[:, :, None])[:, :, 0]
+
+            if not train:
+                return contenders.from_jax(run, weights, x)
+            both = contenders.with_gradients(run)
+            return contenders.from_jax(both, dy, weights, x, arrays=lambda out: [out[0], out[1][1]])
+
+        def flax_start(rows: int) -> Any:
+            zeros = jnp.zeros((rows, self.hidden))
+            return (zeros, zeros) if self.cell == "lstm" else zeros
+
+        ways = {
+            "jaxops": (ours, params, functools.partial(jaxops.init_rnn_state, config)),
+            "Flax": (flax, variables, flax_start),
+        }
+        flops = 2 * self.steps * self.batch * sum(each.size for each in jax.tree.leaves(params))
+        return [
+            Job(
+                mode,
+                {
+                    name: functools.partial(build, *way, mode == "train")
+                    for name, way in ways.items()
+                },
+                ("Flax",),
+                n * flops,
+                tolerance=1e-3,
+            )
+            for mode, n in (("forward", 1), ("train", 3))
+        ]
+
+
+FAMILIES = {
+    "streaming": {
+        f"{s.cell} T{s.steps} B{s.batch} I{s.inputs} H{s.hidden}": s
+        for s in (
+            Steps("lstm", 1, 1, 256, 256),
+            Steps("lstm", 1, 1, 80, 512),
+            Steps("lstm", 1, 1, 640, 640),
+            Steps("lstm", 1, 1, 128, 128),
+            Steps("gru", 1, 1, 161, 384),
+            Steps("lstm", 1, 8, 256, 256),
+            Steps("lstm", 4, 1, 256, 256),
+            Steps("gru", 1, 128, 128, 128),
+        )
+    },
+    "rnn-step": {
+        f"{s.cell} B{s.batch} H{s.hidden}{' mapped' * s.mapped}": s
+        for s in (
+            Rollout("gru", 1, 128),
+            Rollout("gru", 64, 128),
+            Rollout("lstm", 16, 256, True),
+            Rollout("lstm", 256, 64),
+        )
+    },
+}
+GPU_FAMILIES: dict[str, dict[str, Steps]] = {}  # One step there is bound by its launches.
