@@ -44,7 +44,7 @@ _CHOSEN = [
     (conv.FAMILIES["grouped-conv"], "depthwise 3x3 B8 56x56 144"),
     (conv.FAMILIES["grouped-conv"], "depthwise 7x7 B8 28x28 192"),
     (conv.FAMILIES["grouped-conv"], "depthwise causal 4 SiLU B2 2048 512"),
-    (conv.FAMILIES["first-conv"], "depthwise 3x3 B8 56x56 144"),
+    (conv.FAMILIES["first-conv"], "depthwise 3x3 B8 28x28 192"),
     (conv.FAMILIES["frame-conv"], "3 B1 256>256"),
 ]
 FAMILIES = {

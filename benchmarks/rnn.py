@@ -188,9 +188,9 @@ def _torch(torch: Any, tensor: Any, config: Any, params: Any, x: Any, lengths: A
 
 
 def onnx_runtime(
-    config: Any, params: Any, x: Any, lengths: Any, state: Any = None
+    config: Any, params: Any, x: Any, lengths: Any, state: Any = None, spin: bool = True
 ) -> Contender | None:
-    """With a `state`, it returns the final one too."""
+    """With a `state`, it returns the final one too. Its idle threads `spin`, or else sleep."""
     runtime, onnx = contenders.optional("onnxruntime"), contenders.optional("onnx")
     if runtime is None or onnx is None or not contenders.on_cpu():
         return None
@@ -228,6 +228,7 @@ def onnx_runtime(
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = os.cpu_count()
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
     loaded = runtime.InferenceSession(model.SerializeToString(), options)
     return Contender(
         lambda: loaded.run(None, feeds),

@@ -34,6 +34,9 @@ class Steps(NamedTuple):
         builders = {
             "jaxops": functools.partial(contenders.from_jax, run, params, x, state),
             "ORT": functools.partial(rnn.onnx_runtime, config, params, x, None, state),
+            "ORT sleeping": functools.partial(
+                rnn.onnx_runtime, config, params, x, None, state, False
+            ),
         }
         weights = sum(each.nbytes for each in jax.tree.leaves(params))
         flops = 2 * self.steps * self.batch * weights / x.itemsize

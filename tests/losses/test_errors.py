@@ -1,6 +1,7 @@
 """Bad input raises at the call, naming the argument."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -32,7 +33,7 @@ LOGITS, LABELS = np.zeros((4, 3), np.float32), np.zeros(4, int)
         ({"denominator": -2}, "denominator"),
         ({"denominator": [1, 2]}, "denominator must have shape"),
         ({"implementation": "pallas"}, "implementation"),
-        ({"implementation": "native", "logits": LOGITS.astype(np.float16)}, "lacks float16"),
+        ({"implementation": "native", "logits": LOGITS.astype(jnp.float8_e5m2)}, "float8"),
     ],
 )
 def test_softmax_cross_entropy(changes, message):

@@ -25,7 +25,7 @@ from tests.support import (
 ALL = ("reference", "xla", "native", "cuda")
 HALVES = [jnp.bfloat16, np.float16]
 DTYPES = dict.fromkeys(ALL, (np.float32, *HALVES, np.float64))
-DTYPES |= {"native": [np.float32], "cuda": [np.float32, *HALVES]}
+DTYPES |= dict.fromkeys(("native", "cuda"), (np.float32, *HALVES))
 
 
 def value_and_grad(logits, labels, **options):
@@ -198,9 +198,8 @@ def test_nearly_certain_label(labels, implementation):
     assert_close((loss, gradient[1]), (2.0611536e-9, 2.0611536e-9))
     if labels == 0:
         assert_close(gradient[0], -2.0611536e-9)
-    if implementation != "native":
-        loss, _ = value_and_grad(jnp.bfloat16([8, 0]), labels, implementation=implementation)
-        assert_close(loss, 3.3540637e-4)
+    loss, _ = value_and_grad(jnp.bfloat16([8, 0]), labels, implementation=implementation)
+    assert_close(loss, 3.3540637e-4)
 
 
 def test_large_offset_costs_no_accuracy(implementation):
@@ -328,9 +327,12 @@ def test_unused_probabilities_cost_nothing():
 
 
 @pytest.mark.parametrize("implementation", implementations("native"))
-def test_native_loss_and_gradient_take_one_trip(implementation):
+@pytest.mark.parametrize("dtype", DTYPES["native"])
+def test_native_loss_and_gradient_take_one_trip(dtype, implementation):
     loss = functools.partial(jaxops.softmax_cross_entropy, implementation=implementation)
-    lowered = jax.jit(jax.value_and_grad(loss)).lower(jnp.zeros((64, 500)), jnp.zeros(64, int))
+    lowered = jax.jit(jax.value_and_grad(loss)).lower(
+        jnp.zeros((64, 500), dtype), jnp.zeros(64, int)
+    )
     compiled = lowered.compile()
     assert compiled.as_text().count('custom_call_target="jaxops"') == 1
     assert compiled.memory_analysis().temp_size_in_bytes < 64 * 500

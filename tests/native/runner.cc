@@ -40,13 +40,17 @@ int main(int argc, char** argv) {
     const auto names = read_list<char>();
     const auto values = read_list<double>();
     call.set_constants({names.data(), names.size()}, values.data(), values.size());
-    std::vector<std::vector<float>> memory;
-    for (int64_t integer : read_list<int64_t>()) {
-      auto& data = memory.emplace_back(read_list<float>());
-      call.arguments.push_back({data.data(), int64_t(data.size()), integer != 0});
-    }
-    for (int64_t size : read_list<int64_t>()) {
-      call.results.push_back({memory.emplace_back(size, __builtin_nanf("")).data(), size, false});
+    std::vector<std::vector<char>> memory;
+    const auto keep = [&](std::vector<char> bytes, jaxops::Type type) {
+      auto& kept = memory.emplace_back(std::move(bytes));
+      return jaxops::Buffer{kept.data(), int64_t(kept.size()) / bytes_of(type), type};
+    };
+    for (jaxops::Type type : read_list<jaxops::Type>())
+      call.arguments.push_back(keep(read_list<char>(), type));
+    const auto sizes = read_list<int64_t>();
+    for (jaxops::Type type : read_list<jaxops::Type>()) {
+      const int64_t bytes = sizes[call.results.size()] * bytes_of(type);
+      call.results.push_back(keep(std::vector<char>(bytes, '\xff'), type));
     }
     std::vector<std::thread> threads;
     call.pool = {std::atoi(argv[2]), [&](auto task) { threads.emplace_back(task); }};
@@ -55,7 +59,8 @@ int main(int argc, char** argv) {
     const std::string error = jaxops::run({name.data(), name.size()}, call);
     for (std::thread& thread : threads) thread.join();
     write(error.data(), error.size(), 1);
-    for (const jaxops::Buffer& result : call.results) write(result.data, result.size, 4);
+    for (const jaxops::Buffer& result : call.results)
+      write(result.data, result.size, bytes_of(result.type));
     std::fflush(stdout);
   }
 }

@@ -1,6 +1,5 @@
 """Sends jaxops' kernel calls to runner.cc, built with sanitizers or for another processor."""
 
-import math
 import shlex
 import subprocess
 import threading
@@ -8,6 +7,10 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxops._src.cpu import library
+
+TYPES = [*library.DTYPES, jnp.int32]  # Type in cpu/core/reals.h
 
 
 class Runners:
@@ -24,7 +27,7 @@ class Runners:
         assert [process.returncode for process in self.processes] == [0] * len(self.processes)
 
     def __call__(self, kernel, results, arguments, constants, vmap_method="sequential"):
-        shapes = [(0,) if shape is None else shape for shape in results]
+        shapes = [library.type_of(each) for each in results]
 
         def on_host(*arrays):
             with self.lock:
@@ -35,17 +38,20 @@ class Runners:
                 )
             for other in others:
                 for got, want in zip(other, first, strict=True):
+                    # Sums that agree in float32 may round to neighbours in half precision.
+                    step = 0 if want.dtype == np.float32 else float(jnp.finfo(want.dtype).eps)
+                    got, want = got.astype(np.float32), want.astype(np.float32)
                     largest = np.abs(want[np.isfinite(want)]).max(initial=1)
-                    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * largest)
+                    np.testing.assert_allclose(got, want, rtol=step, atol=2e-5 * largest)
             return first
 
         outputs = jax.pure_callback(
             on_host,
-            [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
+            shapes,
             *(jnp.zeros(0) if each is None else each for each in arguments),
             vmap_method="sequential",
         )
-        return [None if shape is None else out for shape, out in zip(results, outputs, strict=True)]
+        return [out for each, out in zip(results, outputs, strict=True) if each is not None]
 
 
 def _exchange(process, kernel, constants, arrays, shapes):
@@ -60,12 +66,13 @@ def _exchange(process, kernel, constants, arrays, shapes):
         np.frombuffer(kernel.encode(), np.uint8),
         np.frombuffer(" ".join(constants).encode(), np.uint8),
         np.array([*constants.values()], np.float64),
-        np.array([each.dtype == np.int32 for each in arrays], np.int64),
-        *arrays,
-        np.array([math.prod(shape) for shape in shapes], np.int64),
+        np.array([TYPES.index(each.dtype) for each in arrays], np.int32),
+        *(np.frombuffer(each.tobytes(), np.uint8) for each in arrays),
+        np.array([each.size for each in shapes], np.int64),
+        np.array([TYPES.index(each.dtype) for each in shapes], np.int32),
     ):
         process.stdin.write(np.int64(part.size).tobytes() + part.tobytes())
     process.stdin.flush()
-    error, results = read(np.uint8), [read(np.float32).reshape(shape) for shape in shapes]
+    error, results = read(np.uint8), [read(each.dtype).reshape(each.shape) for each in shapes]
     assert not error.size, error.tobytes().decode()
     return results

@@ -175,12 +175,13 @@ NO_ACTIVATION = {"activation": 0, "activation_a": 0, "activation_b": 0}
         ("no_such_kernel", [], {}, "no such kernel"),
         ("conv_epilogue_gradient", [np.zeros(5, np.float32), None], {}, "wrong size"),
         ("conv_epilogue_gradient", [np.zeros(6, np.int32), None], {}, "wrong type"),
-        ("conv_epilogue_gradient", [np.zeros(6, np.float16), None], {}, "only float32"),
+        ("conv_epilogue_gradient", [np.zeros(6, np.int8), None], {}, "only float32"),
+        ("conv_epilogue_gradient", [np.zeros(6, np.float16), np.zeros(6, np.float32)], {}, "wrong"),
         ("conv_epilogue_gradient", [], {}, "too few"),
         (
             "conv_epilogue_gradient",
             [np.zeros(6, np.float32)],
-            {"pixels": 2**40, "channels": 2**40},
+            {"rows": 2**40, "columns": 2**40},
             "out of range",
         ),
         ("rnn_forward", [None, None], {"cell": 0, "steps": -1}, "steps is out of range"),
@@ -188,7 +189,7 @@ NO_ACTIVATION = {"activation": 0, "activation_a": 0, "activation_b": 0}
     ],
 )
 def test_handlers_check_their_buffers(kernel, arguments, constants, message):
-    constants = {"pixels": 2, "channels": 3, **NO_ACTIVATION, **constants}
+    constants = {"rows": 2, "columns": 3, "channels_first": 0, **NO_ACTIVATION, **constants}
     with pytest.raises(Exception, match=message):
         jax.block_until_ready(library.call(kernel, [None, (3,)], arguments, constants))
 
@@ -201,7 +202,7 @@ def test_convolution_kernels_take_empty_images(batch, groups):
     unit = {"size": 1, "out": 1, "window": 1, "stride": 1, "dilation": 1, "low": 0}
     sizes = {f"{name}{at}": value for at in range(3) for name, value in unit.items()}
     sizes |= {"batch": batch, "groups": groups, "inputs": 4, "outputs": 4, "exact": 0}
-    sizes |= {"size2": size, "out2": size, "window2": 3, "low2": 1}
+    sizes |= {"size2": size, "out2": size, "window2": 3, "low2": 1, "channels_first": 0}
     constants = {**sizes, **NO_ACTIVATION, "transposed": 0, "scale": 1, "side_scale": 1}
     x, kernel = jnp.ones((batch, size, 4)), jnp.ones((3, 4 // groups, 4))
     (y,) = library.call("conv", [x.shape], [x, kernel, None, None], constants)

@@ -111,15 +111,13 @@ def test_a_sequence_of_one_step_has_every_option():
     check(Config("lstm", 3, 4, bidirectional=True), None, 1, 3, return_states=True, **masks)
 
 
-def test_a_step_is_plain_jax_and_starts_from_zeros():
+def test_a_step_starts_from_zeros():
     config = Config("lstm", 3, 4)
     params, x, _ = oracle.random_case(np.random.default_rng(0), config)
     zeros = jaxops.init_rnn_state(config, 3)
     assert_close(
         jaxops.rnn_step(config, params, x[:, 0]), jaxops.rnn_step(config, params, x[:, 0], zeros)
     )
-    text = jax.jit(jaxops.rnn_step).lower(config, params, x[:, 0], zeros).as_text()
-    assert "while" not in text and "custom_call" not in text
     half = jaxops.init_rnn_state(config, 3, jnp.bfloat16)
     assert (half.h.dtype, half.c.dtype) == (jnp.bfloat16, jnp.float32)
     for changes, message in [
@@ -129,6 +127,37 @@ def test_a_step_is_plain_jax_and_starts_from_zeros():
     ]:
         with pytest.raises(ValueError, match=message):
             jaxops.rnn_step(**{"config": config, "params": params, "x": x[:, 0], **changes})
+
+
+def test_a_step_is_plain_jax_on_accelerators_and_under_transformations():
+    config = Config("lstm", 3, 4)
+    params, x, _ = oracle.random_case(np.random.default_rng(0), config)
+
+    def total(params, x):
+        return jaxops.rnn_step(config, params, x)[0].sum()
+
+    for function, x_in, platform in [
+        (total, x[:, 0], "tpu"),
+        (total, x[:, 0], "cuda"),
+        (jax.value_and_grad(total), x[:, 0], "cpu"),
+        (jax.vmap(total, (None, 1)), x, "cpu"),
+    ]:
+        text = jax.jit(function).trace(params, x_in).lower(lowering_platforms=(platform,)).as_text()
+        assert "while" not in text and "custom_call" not in text
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (jnp.bfloat16, 2**-7)])
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_a_step_without_derivatives_is_the_reference(cell, dtype, tolerance):
+    config = Config(cell, 21, 70, num_layers=2)
+    case = oracle.random_case(np.random.default_rng(0), config)
+    params, x, state = jax.tree.map(lambda each: each.astype(dtype), case)
+    got, want = (
+        jaxops.rnn_step(config, params, x[:, 0], state, implementation=name)
+        for name in (None, "reference")
+    )
+    assert jax.tree.map(jnp.result_type, got) == jax.tree.map(jnp.result_type, want)
+    assert_close(got, want, tolerance)
 
 
 def test_initialisers():

@@ -116,6 +116,8 @@ def test_rare_options_in_float64(config, implementation):
         ("tanh", 3, 1, 600),
         ("gru", 70, 1, 8),
         ("lstm", 3, 53, 70),
+        ("lstm", 17, 1, 300),
+        ("gru", 13, 2, 333),
     ],
 )
 def test_shapes_that_split_the_work_differently(cell, steps, rows, hidden, implementation):
@@ -123,11 +125,19 @@ def test_shapes_that_split_the_work_differently(cell, steps, rows, hidden, imple
     check(jaxops.RnnConfig(cell, 150, hidden), implementation, steps, rows, resets=resets)
 
 
-@pytest.mark.parametrize("implementation", implementations("reference", "xla", "cuda", "pallas"))
+@pytest.mark.parametrize(
+    "implementation", implementations("reference", "xla", "native", "cuda", "pallas")
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2e-2), (jnp.float16, 3e-3)])
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_half_precision(cell, dtype, tolerance, implementation):
     check(jaxops.RnnConfig(cell, 6, 9), implementation, 7, 3, dtype=dtype, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("implementation", implementations("native"))
+def test_half_precision_weights_that_are_packed(implementation):
+    config = jaxops.RnnConfig("lstm", 19, 37, bidirectional=True)
+    check(config, implementation, 9, 7, dtype=jnp.float16, tolerance=3e-3)
 
 
 def test_cell_state_accumulates_past_what_bfloat16_can_count():

@@ -49,6 +49,7 @@ class Call(abc.ABC):
 
     name: str
     has_backward = False  # whether `backward` may be called
+    untransformed_only = False  # as in `Op`
 
     def __repr__(self) -> str:
         return self.name

@@ -60,6 +60,7 @@ class _OpCall(Call, Generic[Spec, Args]):
     ) -> None:
         self.name = op.name
         self.has_backward = op.implementations[-1].backward is not None
+        self.untransformed_only = op.untransformed_only
         self._op, self._spec, self._tree, self._requested = op, spec, tree, requested
 
     @property

@@ -104,6 +104,8 @@ class Op(Generic[Spec, Args]):
             is a sum. Those of examples come first. It may read only the shapes of `args`.
         shard_spec: `(spec, target) ->` the spec for one device's shard, where it differs. It must
             save the same kind of residuals, since the other pass may run on the whole arrays.
+        untransformed_only: Whether a derivative or a `vmap` should replace the op with its
+            reference, which JAX then transforms like any other code.
     """
 
     name: str
@@ -116,6 +118,7 @@ class Op(Generic[Spec, Args]):
     example_axes: Callable[[Spec], tuple[Args, ResultAxes, ResultAxes]] | None = None
     splits: Callable[[Spec, Args, Args], Sequence[Split[Args]]] | None = None
     shard_spec: Callable[[Spec, Target], Spec] = lambda spec, target: spec
+    untransformed_only: bool = False
 
     def named(self, name: str) -> Implementation[Spec, Args]:
         """The implementation that users call by this name."""

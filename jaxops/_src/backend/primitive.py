@@ -14,6 +14,7 @@ gradients will be asked for. Its rules are these:
   backward pass comes from the reference, which reads the arguments and never the residuals.
 - `vmap` binds the primitive again with a call from mapping.py. Over examples it becomes one
   larger batch, and otherwise it maps the implementation.
+- A call that is `untransformed_only` skips all that: both rules transform its reference.
 - Dead code elimination stops a pass from saving residuals that nothing reads.
 """
 
@@ -76,6 +77,9 @@ def _jvp(
     tangents = tracing.zeros_to_none(given)
     moving = tracing.are_present(tangents)
     found: Tangents
+    if call.untransformed_only:
+        plain, found = tracing.partial_jvp(call.reference, args, tangents)
+        return tuple(plain), tracing.none_to_zeros(plain, found)
     if call.has_backward and any(moving):
         outputs, residuals = bind(call, moving, args)
         found = _transposable_tangents(call, args, residuals, tangents, outputs)
@@ -127,6 +131,9 @@ def _transpose(
 
 
 def _batch(args: Sequence[jax.Array], axes: MappedAxes, *, call: Call, wanted: Wanted) -> Batched:
+    if call.untransformed_only:
+        plain = jax.vmap(call.reference, axes)(*args)
+        return plain, [0] * len(plain)
     types = tracing.types_of(args)
     vmapped = mapping.vmap(call, axes, types)
     outputs, saved = bind(vmapped, wanted, args)

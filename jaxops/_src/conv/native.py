@@ -1,4 +1,4 @@
-"""The convolution on the C++ kernels (cpu/conv/). Channels last, apart from `_has_planes`."""
+"""The convolution on the C++ kernels (cpu/conv/)."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops._src.backend.target import Target
@@ -18,62 +19,60 @@ from jaxops._src.cpu import library
 # Activation::Kind in cpu/math/epilogue.h, where 1 clamps.
 _KINDS = {"none": 0, "leaky_relu": 2, "elu": 3, "sigmoid": 4, "tanh": 5}
 _KINDS |= {"silu": 6, "gelu_tanh": 7, "hardswish": 8}
-_FEWEST_TO_WIDEN = 256
-_WIDEST_IN_PLANES = 256  # Planes::kWidest
-_SHORTEST_ROW = 32  # Below this, two transposes cost less than the work per row.
-_FEW_FRAMES, _LARGE_KERNEL = 8, 4096
+_FLOAT32 = np.dtype(np.float32)
+_FEW_PIXELS, _LARGE_KERNEL = 12, 4096  # as in cpu/conv/few_pixels.h
 
 
 def lacks(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
-    """The kernels compute in float32, to which half precision is widened."""
+    """The kernels compute in float32, and read and write half precision too."""
     for dtype in (args.x.dtype, spec.out_dtype):
-        if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+        if dtype not in library.DTYPES:
             return f"{dtype} (it computes in float32)"
-    return None
-
-
-def slower(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
-    """The kernels first pack the weights and widen half precision, which a small call feels."""
-    dims = spec.geometry.dims
-    frames = len(dims) == 1 and not spec.transposed and args.x.shape[0] * dims[0].out <= _FEW_FRAMES
-    if frames and args.kernel.size >= _LARGE_KERNEL:
-        return "so few frames do not repay packing the kernel"
-    if args.x.dtype != jnp.float32 and args.x.size * spec.geometry.taps < _FEWEST_TO_WIDEN:
-        return f"converting so little {args.x.dtype} costs more than the kernel saves"
     return None
 
 
 def for_call(spec: ConvSpec, target: Target, args: ConvArgs) -> passes.Kernels:
     """The steps for this call."""
-    return _CHANNELS_FIRST if _has_planes(spec, args) else _CHANNELS_LAST
+    swap = None if _takes_channels_first(spec, args) else _swap_axes
+    return passes.Kernels(_whole, _kernel_gradient, _epilogue_gradient, swap, reads_half=True)
 
 
-def _has_planes(spec: ConvSpec, args: ConvArgs) -> bool:
-    """Whether cpu/conv/planes.h can take a channels-first call as it lies, with rows that pay."""
-    dims = spec.geometry.dims
-    plain = all(dim.stride == 1 and dim.window * dim.dilation <= _WIDEST_IN_PLANES for dim in dims)
-    whole = all(each is None for each in (*args.source, *args.result))
-    depthwise = spec.channels_first and spec.group_sizes(args.kernel) == (1, 1)
-    return depthwise and plain and whole and len(dims) < 3 and dims[-1].out >= _SHORTEST_ROW
+def _takes_channels_first(spec: ConvSpec, args: ConvArgs) -> bool:
+    """Whether the kernels can take PyTorch's layout as it lies.
+
+    They can where transposing whole arrays would be most of the work: in a depthwise call, and in
+    a dense one with few pixels.
+    """
+    if not spec.channels_first or _sequences(args):
+        return False
+    if spec.group_sizes(args.kernel) == (1, 1):
+        return True
+    pixels = args.x.shape[0] * math.prod(spec.geometry.each("out"))
+    return spec.geometry.groups == 1 and pixels <= _FEW_PIXELS and args.kernel.size >= _LARGE_KERNEL
 
 
-def _widened(spec: ConvSpec, args: ConvArgs) -> jax.Array:
-    x, kernel, bias, side = jax.tree.map(lambda array: array.astype(jnp.float32), args[:4])
-    side = None if side is None else jnp.broadcast_to(side, spec.output_shape(x, kernel))
-    args = ConvArgs(x, kernel, bias, side, args.source, args.result)
+def _whole(spec: ConvSpec, args: ConvArgs) -> jax.Array:
+    bias, side = jax.tree.map(_readable, (args.bias, args.side_input))
+    if side is not None:
+        side = jnp.broadcast_to(side, spec.output_shape(args.x, args.kernel))
+    args = args._replace(bias=bias, side_input=side)
     if spec.activation.name == "gelu_exact":  # The kernels have no error function.
-        return passes.activated(spec, _fused(spec.without_activation(x.dtype), args), args)
-    return _fused(dataclasses.replace(spec, out_dtype=x.dtype), args).astype(spec.out_dtype)
+        return passes.activated(spec, _fused(spec.without_activation(_FLOAT32), args), args)
+    return _fused(spec, args)
+
+
+def _readable(array: jax.Array) -> jax.Array:
+    return array if array.dtype in library.DTYPES else array.astype(_FLOAT32)
 
 
 def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
-    if spec.channels_first:
-        return _call(spec, args, _sizes_as_planes(spec, args.x))
     geometry, x, kernel = spec.geometry, args.x, args.kernel
-    channels = kernel.shape[-2] * geometry.groups, kernel.shape[-1]
+    channels = [geometry.groups * each for each in spec.group_sizes(kernel)]
+    if spec.channels_first:
+        return _call(spec, args, _sizes(spec, x.shape[0], *channels))
 
     def bare_transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
-        bare = ConvSpec(geometry, True, False, spec.precision, spec.out_dtype)
+        bare = ConvSpec(geometry, True, False, spec.precision, _FLOAT32)
         segments = Sequences(segments=args.result.segments)
         return _fused(bare, ConvArgs(features, kernel, None, None, args.source, segments))
 
@@ -100,28 +99,23 @@ def _call(spec: ConvSpec, args: ConvArgs, sizes: dict[str, int]) -> jax.Array:
         "side_scale": spec.side_scale,
     }
     arguments = [*args[:4], *_sequences(args)]
-    y: jax.Array = library.call(
-        "conv", [spec.output_shape(args.x, args.kernel)], arguments, constants
-    )[0]
-    return y
+    y = jax.ShapeDtypeStruct(spec.output_shape(args.x, args.kernel), spec.out_dtype)
+    return library.call("conv", [y], arguments, constants)[0]
 
 
 def _kernel_gradient(spec: ConvSpec, args: ConvArgs, dz: jax.Array) -> jax.Array:
-    x = args.x.astype(jnp.float32)
-    image, features = (dz, x) if spec.transposed else (x, dz)
-    copies = _small_multiplier(spec.geometry, image.shape[-1], features.shape[-1])
-    if copies and not spec.channels_first:
-        spec, image = _with_groups(spec, features.shape[-1]), jnp.repeat(image, copies, -1)
-    sizes = (
-        _sizes_as_planes(spec, x)
-        if spec.channels_first
-        else _sizes(spec, image.shape[0], image.shape[-1], features.shape[-1])
-    )
-    arguments = [image, features, *_sequences(args)]
-    found: list[jax.Array] = library.call(
-        "conv_kernel_gradient", [args.kernel.shape], arguments, sizes
-    )
-    return found[0]
+    image, features = (dz, args.x) if spec.transposed else (args.x, dz)
+    inputs, outputs = image.shape[spec.channel_axis], features.shape[spec.channel_axis]
+    if not spec.channels_first and (copies := _small_multiplier(spec.geometry, inputs, outputs)):
+        spec, image, inputs = _with_groups(spec, outputs), jnp.repeat(image, copies, -1), outputs
+    # A gradient that has yet to be scaled must not be rounded before that.
+    dtype = args.kernel.dtype if spec.scale == 1 else _FLOAT32
+    return library.call(
+        "conv_kernel_gradient",
+        [jax.ShapeDtypeStruct(args.kernel.shape, dtype)],
+        [image, features, *_sequences(args)],
+        _sizes(spec, image.shape[0], inputs, outputs),
+    )[0]
 
 
 def _sequences(args: ConvArgs) -> list[jax.Array | None]:
@@ -144,38 +138,41 @@ def _with_groups(spec: ConvSpec, groups: int) -> ConvSpec:
 
 
 def _swap_axes(array: jax.Array) -> jax.Array:
-    if array.dtype != jnp.float32:
+    if array.dtype not in library.DTYPES or 1 in array.shape[1:]:
         return array.mT
     sizes = dict(zip(("batch", "rows", "columns"), array.shape, strict=True))
-    swapped: jax.Array = library.call("conv_swap_axes", [array.mT.shape], [array], sizes)[0]
-    return swapped
+    swapped = jax.ShapeDtypeStruct(array.mT.shape, array.dtype)
+    return library.call("conv_swap_axes", [swapped], [array], sizes)[0]
 
 
 def _epilogue_gradient(
     spec: ConvSpec, y: jax.Array | None, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    if y is not None and y.dtype != jnp.float32:  # XLA does this as it widens.
-        dy, y = spec.activation.gradient_from_output(y, dy), None
-    activation = _activation(Activation() if y is None else spec.activation)
-    pixels, channels = math.prod(dy.shape[:-1]), dy.shape[-1]
-    joined = (
-        math.gcd(pixels, 16) if channels < 8 else 1
-    )  # pixels, so that few channels fill vectors
-    results = [None if y is None else dy.shape, (joined * channels,)]
-    constants = {"pixels": pixels // joined, "channels": joined * channels, **activation}
-    dz, dbias = library.call("conv_epilogue_gradient", results, [dy, y], constants)
-    return dy if dz is None else dz, dbias.reshape(joined, channels).sum(0)
+    if y is not None and y.dtype != _FLOAT32 and spec.activation.name not in ("relu", "relu6"):
+        # The kernel would round this gradient to half precision, or miss a bound that was rounded.
+        dy, y = spec.activation.gradient_from_output(y, dy.astype(_FLOAT32)), None
+    channels = dy.shape[spec.channel_axis]
+    plane = math.prod(dy.shape[spec.channel_axis + 1 :])
+    # With few channels, a row of several pixels fills the vectors.
+    joined = math.gcd(dy.size // channels, 16) if channels < 8 else 1
+    columns = plane if plane > 1 else joined * channels
+    constants = {"rows": dy.size // columns, "columns": columns, "channels_first": plane > 1}
+    *dz, sums = library.call(
+        "conv_epilogue_gradient",
+        [
+            None if y is None else jax.ShapeDtypeStruct(dy.shape, dy.dtype),
+            (dy.shape[0] if plane > 1 else joined, channels),
+        ],
+        [dy, y],
+        {**constants, **_activation(Activation() if y is None else spec.activation)},
+    )
+    return dz[0] if dz else dy, sums.sum(0)
 
 
 def _activation(activation: Activation) -> dict[str, float]:
     a, b = activation.bounds or (activation.parameter, 0.0)
     kind = 1 if activation.bounds else _KINDS[activation.name]
     return {"activation": kind, "activation_a": a, "activation_b": b}
-
-
-def _sizes_as_planes(spec: ConvSpec, x: jax.Array) -> dict[str, int]:
-    """Each channel as an image of its own."""
-    return _sizes(_with_groups(spec, 1), x.shape[0] * x.shape[1], 1, 1)
 
 
 def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> dict[str, int]:
@@ -187,10 +184,7 @@ def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> dict[str, i
         "groups": spec.geometry.groups,
         "inputs": inputs,
         "outputs": outputs,
+        "channels_first": spec.channels_first,
         "exact": spec.precision == lax.Precision.HIGHEST,
         **{f"{name}{at}": getattr(dim, name) for at, dim in enumerate(dims) for name in fields},
     }
-
-
-_CHANNELS_LAST = passes.Kernels(_widened, _kernel_gradient, _epilogue_gradient, _swap_axes)
-_CHANNELS_FIRST = passes.Kernels(_widened, _kernel_gradient)

@@ -113,7 +113,7 @@ CONV: Op[ConvSpec, ConvArgs] = Op(
     "conv",
     reference.fused_conv,
     (
-        _from_steps(NATIVE, native.for_call, native.lacks, native.slower),
+        _from_steps(NATIVE, native.for_call, native.lacks),
         Implementation(CUDA, cuda.forward, cuda.backward, cuda.lacks, cuda.slower),
         _from_steps(XLA, xla.for_call),
     ),

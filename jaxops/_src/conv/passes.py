@@ -62,6 +62,7 @@ class Kernels:
         swap_axes: If the steps need channels last, how to get there.
         compiler_fuses: Whether it is XLA that fuses the epilogue into a library's convolution.
             It does so only in one dtype, and only while nothing else reads the activation's input.
+        reads_half: Whether the steps take a cotangent in half precision as it is.
     """
 
     fused: Callable[[ConvSpec, ConvArgs], jax.Array]
@@ -71,6 +72,7 @@ class Kernels:
     ] = epilogue_gradient
     swap_axes: Swap | None = None
     compiler_fuses: bool = False
+    reads_half: bool = False
 
 
 def forward(
@@ -96,7 +98,9 @@ def backward(
 ) -> ConvArgs:
     """The gradients that are wanted."""
     which = kept(spec, args)
-    dy, y = args.result.masked(spec, dy.astype(checks.accumulator_dtype(dy.dtype))), None
+    if not (kernels.reads_half and (which is Kept.OUTPUT or spec.activation.is_identity)):
+        dy = dy.astype(checks.accumulator_dtype(dy.dtype))
+    dy, y = args.result.masked(spec, dy), None
     if which is Kept.INPUT:
         dy = spec.activation.gradient_from_input(saved[0], dy)
     layout, spec, args = Layout.of(spec, args, kernels.swap_axes)

@@ -8,7 +8,6 @@ import os
 import pathlib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,11 @@ from jaxops._src.backend.target import Target
 
 _FILE = "libjaxops_cpu.so"
 _ISAS = ("baseline", "avx2", "avx512")
-_INTERFACE = 2  # kInterface in cpu/xla/exports.cc
+_INTERFACE = 3  # kInterface in cpu/xla/exports.cc
+DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+# A shape alone stands for float32. None marks a buffer that the kernel should leave out.
+Result = jax.ShapeDtypeStruct | tuple[int, ...] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,33 +106,36 @@ class _Native(KernelBackend):
 NATIVE = _Native()
 
 
-def needs_float32(arrays: object) -> str | None:
-    """For `Implementation.lacks`: objects to any floating array of a pytree that is not float32."""
+def lacks_dtype(*arrays: object) -> str | None:
+    """For `Implementation.lacks`: objects to any floating array that the kernels cannot read."""
     for array in jax.tree.leaves(arrays):
-        if array.dtype != "float32" and jnp.issubdtype(array.dtype, jnp.floating):
-            return f"{array.dtype} (it is float32 only)"
+        if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype not in DTYPES:
+            return f"{array.dtype} (it computes in float32)"
     return None
 
 
 def call(
     kernel: str,
-    results: Sequence[tuple[int, ...] | None],
+    results: Sequence[Result],
     arguments: Sequence[jax.Array | None],
     constants: Mapping[str, float],
     vmap_method: str = "sequential",
-) -> list[Any]:
-    """Runs a kernel with float32 results of the given shapes. None marks an absent buffer."""
-    outputs = jax.ffi.ffi_call(
-        "jaxops",
-        [jax.ShapeDtypeStruct((0,) if shape is None else shape, jnp.float32) for shape in results],
-        vmap_method=vmap_method,
-    )(
+) -> list[jax.Array]:
+    """Runs a kernel, and returns those of its results that are not None."""
+    outputs = jax.ffi.ffi_call("jaxops", list(map(type_of, results)), vmap_method=vmap_method)(
         *(jnp.zeros(0, jnp.float32) if each is None else each for each in arguments),
         kernel=kernel,
         names=" ".join(constants),
         values=np.array([*constants.values()], np.float64),  # exact for every integer in range
     )
-    return [None if shape is None else out for shape, out in zip(results, outputs, strict=True)]
+    return [out for result, out in zip(results, outputs, strict=True) if result is not None]
+
+
+def type_of(result: Result) -> jax.ShapeDtypeStruct:
+    """The buffer that a kernel is given for a result. An absent one is empty."""
+    if isinstance(result, jax.ShapeDtypeStruct):
+        return result
+    return jax.ShapeDtypeStruct((0,) if result is None else result, jnp.float32)
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...] | None:

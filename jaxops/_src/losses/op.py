@@ -60,6 +60,10 @@ def _lacks_float64(spec: object, target: Target, args: object) -> str | None:
     return "float64" if wide else None
 
 
+def _native_lacks(spec: object, target: Target, args: object) -> str | None:
+    return library.lacks_dtype(args)
+
+
 def _lacks_class_tiles(spec: LinearSpec, target: Target, args: LinearArgs) -> str | None:
     if memory.splits_classes(spec.tiling):
         return "tiles of classes, which this memory_limit needs"
@@ -157,7 +161,7 @@ CROSS_ENTROPY: Op[LossSpec, LogitsArgs] = Op(
             library.NATIVE,
             partial(one_trip.forward, native.ROWS),
             partial(one_trip.backward, native.ROWS),
-            lambda spec, target, args: library.needs_float32(args),
+            _native_lacks,
         ),
         Implementation(XLA, xla.forward, xla.backward),
     ),
@@ -202,7 +206,7 @@ CTC: Op[CtcSpec, CtcArgs] = Op(
             xla_ctc.backward,
             cuda_ctc.lacks,
         ),
-        Implementation(library.NATIVE, native_ctc.forward, native_ctc.backward, _lacks_float64),
+        Implementation(library.NATIVE, native_ctc.forward, native_ctc.backward, _native_lacks),
         Implementation(
             XLA, partial(xla_ctc.forward, xla.ROWS.normalise, lattice.paths), xla_ctc.backward
         ),

@@ -1,6 +1,10 @@
-"""A layer on the C++ kernels (cpu/rnn/)."""
+"""A layer on the C++ kernels (cpu/rnn/).
 
-from typing import Any
+They read weights in half precision as they are, and so does the forward pass its other arrays.
+For the backward pass, XLA widens the sequences, which are small beside the work done on them.
+"""
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,33 +27,36 @@ def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
     for option in ("skip_input", "proj_size", "cell_clip", "peephole"):
         if getattr(spec.config, option):
             return option
-    return library.needs_float32(args) if spec.config.reset_after else "reset_after=False"
+    return library.lacks_dtype(args) if spec.config.reset_after else "reset_after=False"
 
 
-def slower(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
+def slower_backward(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
     """Packing the weights takes about as long as reading them a few times."""
     steps, rows = spec.order.steps_and_rows(args.x)
     brief = steps <= 8 and steps * rows < 32 and args.weights[0]["recurrent_kernel"].size > 2**16
     return "too few steps to repay packing the weights" if brief else None
 
 
-def forward(spec: LayerSpec, target: Target, args: LayerArgs, wanted: Any) -> tuple[Arrays, Arrays]:
+def forward(
+    spec: LayerSpec, target: Target, args: LayerArgs, wanted: LayerArgs | None
+) -> tuple[Arrays, Arrays]:
     """The outputs, and a `Saved` if gradients are wanted."""
     config = spec.config
     saving = [_in_steps(spec, args, width) for width in (cells.KEPT[config.cell], 1)]
-    y, h, c, *saved = _call(
+    found = _call(
         "rnn_forward",
         spec,
         args,
         [
-            (*args.x.shape[:2], config.output_size),
-            args.h.shape,
+            jax.ShapeDtypeStruct((*args.x.shape[:2], config.output_size), args.x.dtype),
+            jax.ShapeDtypeStruct(args.h.shape, args.h.dtype),
             None if args.c is None else args.c.shape,
             *(saving if wanted is not None else [None, None]),
         ],
         [args.x, args.h, args.c, *(each.get(name) for each in args.weights for name in _WEIGHTS)],
     )
-    return (y, h) if c is None else (y, h, c), () if wanted is None else tuple(saved)
+    outputs = 1 + len(args.state)
+    return tuple(found[:outputs]), tuple(found[outputs:])
 
 
 def backward_data(
@@ -60,19 +67,26 @@ def backward_data(
     cotangents: Arrays,
 ) -> tuple[Arrays, Arrays]:
     """The gradients of `(x, h)` or `(x, h, c)`, and the deltas."""
-    dy, dh, dc = (*cotangents, None)[:3]
+    dy, dh, *dcs = cotangents
+    dc = dcs[0] if dcs else None
     shape = _in_steps(spec, args, cells.DELTAS[spec.config.cell])
-    dh, dc, deltas = _call(
+    *dstate, deltas = _call(
         "rnn_backward_steps",
         spec,
         args,
-        [dh.shape, None if dc is None else dc.shape, shape],  # type: ignore[union-attr]
-        [dy, dh, dc, *saved, *(each["recurrent_kernel"] for each in args.weights)],
+        [dh.shape, None if dc is None else dc.shape, shape],
+        [
+            _wide(dy),
+            dh,
+            dc,
+            *map(_wide, saved),
+            *(each["recurrent_kernel"] for each in args.weights),
+        ],
     )
     # A call of its own, so that XLA drops it when nothing needs the gradient of x.
     kernels = [each["input_kernel"] for each in args.weights]
     (dx,) = _call("rnn_backward_input", spec, args, [args.x.shape], [deltas, *kernels])
-    return (dx, dh) if dc is None else (dx, dh, dc), (deltas,)
+    return (dx.astype(args.x.dtype), *dstate), (deltas,)
 
 
 def backward_weights(
@@ -82,12 +96,21 @@ def backward_weights(
     width = GATES[spec.config.cell] * spec.config.hidden_size
     shapes = [(args.x.shape[2], width), (spec.config.hidden_size, width), (width,), (width,)]
     results = [*shapes] * len(args.weights)
-    read = dropped(args.dropout, saved.h)
-    found = _call("rnn_backward_weights", spec, args, results, [args.x, read, *deltas])
+    read = dropped(args.dropout, _wide(saved.h))
+    found = _call(
+        "rnn_backward_weights", spec, args, results, [_wide(args.x), read, *map(_wide, deltas)]
+    )
     return tuple(
-        {name: found[4 * index + _WEIGHTS.index(name)] for name in weights}
+        {
+            name: found[4 * index + _WEIGHTS.index(name)].astype(each.dtype)
+            for name, each in weights.items()
+        }
         for index, weights in enumerate(args.weights)
     )
+
+
+def _wide(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float32)
 
 
 def _in_steps(spec: LayerSpec, args: LayerArgs, width: int) -> tuple[int, ...]:
@@ -96,7 +119,11 @@ def _in_steps(spec: LayerSpec, args: LayerArgs, width: int) -> tuple[int, ...]:
 
 
 def _call(
-    kernel: str, spec: LayerSpec, args: LayerArgs, results: Any, arguments: Any
+    kernel: str,
+    spec: LayerSpec,
+    args: LayerArgs,
+    results: Sequence[library.Result],
+    arguments: Sequence[jax.Array | None],
 ) -> list[jax.Array]:
     config = spec.config
     steps, rows = spec.order.steps_and_rows(args.x)

@@ -66,7 +66,7 @@ _PASSES = (
         native.backward_data,
         native.backward_weights,
         lacks=native.lacks,
-        slower=native.slower,
+        slower_backward=native.slower_backward,
     ),
     _Passes(
         CUDA,

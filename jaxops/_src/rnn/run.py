@@ -11,14 +11,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxops._src import checks
-from jaxops._src.backend import choice, dispatch, sharding
+from jaxops._src.backend import dispatch, sharding
 from jaxops._src.backend.op import Arrays
-from jaxops._src.rnn import op
+from jaxops._src.rnn import one_step, op
 from jaxops._src.rnn.arguments import Inputs, RnnState, describe
 from jaxops._src.rnn.params import Params, Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec
 from jaxops._src.rnn.steps import Masks
-from jaxops._src.rnn.xla import one_step
 
 
 class Record(NamedTuple):
@@ -108,8 +107,8 @@ def _layers(
             outputs, saved = dispatch.apply_saving(op.LAYER, spec, args, implementation)
             records.append(Record(args, kept, saved))
         elif implementation is None and one_step.suits(spec, args):
-            choice.log(op.LAYER.name, "xla", "a single step needs no loop")
-            outputs = one_step.layer(spec, args)
+            given = dtype if inputs.state is None else inputs.state.h.dtype
+            outputs = one_step.layer(spec, args._replace(h=h.astype(given)))
         else:
             outputs = dispatch.apply(op.LAYER, spec, args, implementation)
         x = outputs[0]

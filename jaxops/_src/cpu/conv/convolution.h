@@ -1,4 +1,4 @@
-// A convolution's sizes (as in conv/geometry.py), always in three dimensions, channels last.
+// A convolution's sizes (as in conv/geometry.py), always in three dimensions.
 #pragma once
 
 #include "core/call.h"
@@ -20,13 +20,14 @@ struct Sequences {
 };
 
 // From an image of `inputs` channels to features of `outputs` channels. The kernel is
-// [taps, inputs / groups, outputs].
+// [taps, inputs / groups, outputs], or with the channels first [outputs, inputs / groups, taps].
 struct Convolution {
   int64_t batch, groups, inputs, outputs;
-  bool exact;  // no algorithm that rounds more than the plain sum
+  bool exact;           // no algorithm that rounds more than the plain sum
+  bool channels_first;  // only for a depthwise call, or a dense one that `FewPixels` should take
+  bool kernel_first = channels_first && !is_depthwise();  // The kernel then stays as it lies.
   Dim dims[3];
   int64_t pitch = inputs;    // from one pixel of the image to the next
-  int64_t kernels = 1;       // With more, image n has kernel and bias n % kernels: see planes.h.
   Sequences source, result;  // of what the call reads and writes: for the transpose, the reverse
 
   explicit Convolution(Call& call)
@@ -34,9 +35,11 @@ struct Convolution {
         groups(call.integer("groups", 1)),
         inputs(call.integer("inputs", 1)),
         outputs(call.integer("outputs", 1)),
-        exact(call.flag("exact")) {
+        exact(call.flag("exact")),
+        channels_first(call.flag("channels_first")) {
     constexpr int64_t kMost = INT32_MAX;  // so that a product of two cannot overflow
     require(inputs % groups == 0 && outputs % groups == 0, "the groups do not divide the channels");
+    require(!kernel_first || groups == 1, "these groups need the channels last");
     for (Dim& dim : dims) {
       const auto field = [&](const char* name, int64_t least) {
         return call.integer(name + std::to_string(&dim - &dims[0]), least, kMost);
@@ -51,6 +54,7 @@ struct Convolution {
     if (call.arguments.size() == arguments_before) return;
     require(dims[0].size * dims[0].out == 1 && dims[1].size * dims[1].out == 1,
             "lengths and segments are for one dimension");
+    require(!channels_first, "lengths and segments need the channels last");
     const auto read = [&](int64_t size) {
       return Sequences{call.argument<int32_t>({batch}, kOptional),
                        call.argument<int32_t>({batch, size}, kOptional)};
@@ -65,6 +69,9 @@ struct Convolution {
     return product({batch, dims[0].size, dims[1].size, dims[2].size});
   }
   int64_t feature_pixels() const { return product({batch, dims[0].out, dims[1].out, dims[2].out}); }
+  int64_t weights() const { return product({taps(), group_inputs(), outputs}); }
+  bool is_depthwise() const { return groups == inputs && groups == outputs; }
+  bool has_sequences() const { return source.lengths || source.segments || result.lengths; }
   int64_t group_inputs() const { return inputs / groups; }
   int64_t group_outputs() const { return outputs / groups; }
 };
@@ -72,8 +79,14 @@ struct Convolution {
 // The arrays of the convolution, or of its transpose, which reads features and writes an image.
 struct Operands {
   bool transposed;
-  const float *source, *kernel;
+  const float* source;
+  Reals kernel;
   Epilogue epilogue;
 };
+
+inline Activation activation_of(Call& call) {
+  return {Activation::Kind(call.integer("activation", 0, Activation::kHardswish)),
+          call.real("activation_a"), call.real("activation_b")};
+}
 
 }  // namespace jaxops::JAXOPS_ISA

@@ -19,9 +19,9 @@ inline void direct_conv(const Pool& pool, const Convolution& conv, const Operand
   const PackedMatrices kernels(conv.groups, taps * depth, vectors);
   parallel_for(pool, pool.workers_for(16 * weights), conv.groups * taps, [&](int64_t task, int) {
     const int64_t group = task / taps, tap = task % taps;
-    const float* from = operands.kernel +
-                        sweep.kernel_tap(tap) * conv.group_inputs() * conv.outputs +
-                        group * conv.group_outputs();
+    const Reals from = operands.kernel +
+                       sweep.kernel_tap(tap) * conv.group_inputs() * conv.outputs +
+                       group * conv.group_outputs();
     for (int64_t k = 0; !transposed && k < depth; ++k)
       kernels[group].set_row(tap * depth + k, from + k * conv.outputs, columns);
     for (int64_t v = 0; transposed && v < vectors; ++v) {

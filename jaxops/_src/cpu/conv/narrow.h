@@ -44,7 +44,7 @@ Scratch<> pack_narrow(const Convolution& conv, const Operands& operands, const S
   Scratch<> weights(round_up(C, kLanes) * taps * S);
   for (int64_t c = 0; c < C; c += kLanes) {
     for (int64_t tap = 0; tap < taps; ++tap) {
-      const float* from = operands.kernel + sweep.kernel_tap(tap) * S * C + c;
+      const Reals from = operands.kernel + sweep.kernel_tap(tap) * S * C + c;
       for_each_constant<S>([&](auto j) {
         Vec w{};  // by output lane: the weight from input lane ^ j
         for (int i = 0; i < S; ++i)
@@ -66,11 +66,13 @@ void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& oper
   const int64_t C = conv.outputs, taps = sweep.taps(), padded = round_up(C, kLanes);
 
   const Scratch<> weights = pack_narrow<S>(conv, operands, sweep);
+  const std::vector<int64_t> leading = sweep.leading_taps();
+  const int64_t stride = sweep.stride();
   const int workers = pool.workers_for(1.0 * sweep.pixels() * padded * (taps * S + 16));
   const Scratch<const float*> all_pointers(taps * kBlock, workers);
   parallel_for(
-      pool, workers,
-      ceil_div(sweep.pixels(), kBlock), [&](int64_t block, int worker) __attribute__((flatten)) {
+      pool, workers, ceil_div(sweep.pixels(), kBlock),
+      [&](int64_t block, int worker) __attribute__((flatten)) {
         const Range pixels{block * kBlock, std::min((block + 1) * kBlock, sweep.pixels())};
         const float** pointers = all_pointers[worker];
         int64_t offsets[kBlock];
@@ -113,9 +115,10 @@ void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& oper
           });
           JAXOPS_UNROLL for (int i = 0; i < kRows; ++i) {
             JAXOPS_UNROLL for (int v = 0; v < V; ++v) {
-              const int64_t ahead = (S == 1 ? kAhead : kBlock) * C + c + v * kLanes;
-              if (taps) prefetch(pointers[(taps - 1) * kBlock + row + i], ahead);
-              prefetch(operands.epilogue.out + offsets[row + i], ahead);
+              const int64_t soon = (S == 1 ? kAhead : kBlock) * C;
+              for (const int64_t tap : leading)
+                prefetch(pointers[tap * kBlock + row + i] + c, soon * stride + v * kLanes);
+              prefetch(operands.epilogue.out, offsets[row + i] + soon + c + v * kLanes);
             }
           }
           operands.epilogue.finish(sums[0], offsets + row, c, C - c);
@@ -146,45 +149,44 @@ void narrow_kernel_gradient(const Pool& pool, const Convolution& conv, const Swe
   const PartialSums partial(total[0], rows, padded, padded, parts);
   const Scratch<const float*> all_pointers((taps + kTaps) * kBlock, workers);
 
-  parallel_for(
-      pool, workers, parts, [&](int64_t part, int worker) __attribute__((flatten)) {
-        const Range all = Range::part(sweep.pixels(), parts, part);
-        const float** pointers = all_pointers[worker];
-        std::fill_n(pointers + taps * kBlock, kTaps * kBlock,
-                    image);  // the taps that fill the last tile
-        clear(partial[part], rows * padded);
-        for (int64_t first = all.begin; first < all.end; first += kBlock) {
-          const int64_t count = std::min(kBlock, all.end - first);
-          sweep.locate(image, {first, first + count}, {0, taps}, pointers, kBlock, nullptr);
-          for_channel_tiles<kVectors>(C, [&](auto vectors, int64_t c, int64_t lanes) {
-            constexpr int V = vectors;
-            for (int64_t tap = 0; tap < taps; tap += kTaps) {
-              Vec sums[kTaps][S][V] = {};
-              for (int64_t i = 0; i < count; ++i) {
-                JAXOPS_UNROLL for (int v = 0; v < V; ++v) {
-                  const Vec dy = load(features + (first + i) * C + c + v * kLanes, lanes);
-                  if (tap == 0) {
-                    prefetch(features + (first + i) * C + c, kBlock * C + v * kLanes);
-                    prefetch(pointers[(taps - 1) * kBlock + i] + c, kBlock * C + v * kLanes);
-                  }
-                  Vec x[kTaps];
-                  JAXOPS_UNROLL for (int t = 0; t < kTaps; ++t) x[t] =
-                      load(pointers[(tap + t) * kBlock + i] + c + v * kLanes, lanes);
-                  for_each_constant<S>([&](auto j) {
-                    const Vec swapped = swap_lanes<j>(dy);
-                    JAXOPS_UNROLL for (int t = 0; t < kTaps; ++t) sums[t][j][v] += x[t] * swapped;
-                  });
-                }
+  parallel_for(pool, workers, parts, [&](int64_t part, int worker) __attribute__((flatten)) {
+    const Range all = Range::part(sweep.pixels(), parts, part);
+    const float** pointers = all_pointers[worker];
+    std::fill_n(pointers + taps * kBlock, kTaps * kBlock,
+                image);  // the taps that fill the last tile
+    clear(partial[part], rows * padded);
+    for (int64_t first = all.begin; first < all.end; first += kBlock) {
+      const int64_t count = std::min(kBlock, all.end - first);
+      sweep.locate(image, {first, first + count}, {0, taps}, pointers, kBlock, nullptr);
+      for_channel_tiles<kVectors>(C, [&](auto vectors, int64_t c, int64_t lanes) {
+        constexpr int V = vectors;
+        for (int64_t tap = 0; tap < taps; tap += kTaps) {
+          Vec sums[kTaps][S][V] = {};
+          for (int64_t i = 0; i < count; ++i) {
+            JAXOPS_UNROLL for (int v = 0; v < V; ++v) {
+              const Vec dy = load(features + (first + i) * C + c + v * kLanes, lanes);
+              if (tap == 0) {
+                prefetch(features + (first + i) * C + c, kBlock * C + v * kLanes);
+                prefetch(pointers[(taps - 1) * kBlock + i] + c, kBlock * C + v * kLanes);
               }
-              JAXOPS_UNROLL for (int row = 0; row < kTaps * S; ++row) {
-                float* to = partial[part] + (tap * S + row) * padded + c;
-                JAXOPS_UNROLL for (int v = 0; v < V; ++v)
-                    store(to + v * kLanes, load(to + v * kLanes) + sums[row / S][row % S][v]);
-              }
+              Vec x[kTaps];
+              JAXOPS_UNROLL for (int t = 0; t < kTaps; ++t) x[t] =
+                  load(pointers[(tap + t) * kBlock + i] + c + v * kLanes, lanes);
+              for_each_constant<S>([&](auto j) {
+                const Vec swapped = swap_lanes<j>(dy);
+                JAXOPS_UNROLL for (int t = 0; t < kTaps; ++t) sums[t][j][v] += x[t] * swapped;
+              });
             }
-          });
+          }
+          JAXOPS_UNROLL for (int row = 0; row < kTaps * S; ++row) {
+            float* to = partial[part] + (tap * S + row) * padded + c;
+            JAXOPS_UNROLL for (int v = 0; v < V; ++v)
+                store(to + v * kLanes, load(to + v * kLanes) + sums[row / S][row % S][v]);
+          }
         }
       });
+    }
+  });
   partial.add_up(pool);
   for (int64_t row = 0; row < taps * S; ++row) {
     for (int64_t c = 0, j = row % S; c < C; ++c)

@@ -45,6 +45,20 @@ class Sweep {
   int64_t taps() const { return taps_.size(); }
   int64_t line() const { return axes_[2].count; }
 
+  int64_t stride() const { return axes_[2].stride; }
+
+  // The taps that meet a pixel before any other does: the window's last, and more under a stride.
+  std::vector<int64_t> leading_taps() const {
+    std::vector<int64_t> found;
+    for (int64_t tap = 0; tap < taps(); ++tap) {
+      const auto leads = [&](int a) {
+        return taps_.back().reach[a] - taps_[tap].reach[a] < axes_[a].stride;
+      };
+      if (leads(0) && leads(1) && leads(2)) found.push_back(tap);
+    }
+    return found;
+  }
+
   // The taps along the last axis, if they are neighbours and so are the windows. Otherwise 0.
   int64_t sliding_taps() const {
     const auto& taps = axes_[2].taps;
@@ -60,6 +74,7 @@ class Sweep {
     return rows.with_taps();
   }
 
+  bool is_padding(const float* pixel) const { return pixel == zeros_.data(); }
   int64_t kernel_tap(int64_t tap) const { return taps_[tap].index; }
 
   // For these pixels and taps, sets pointers[(tap - taps.begin) * stride + i] to the source pixel,

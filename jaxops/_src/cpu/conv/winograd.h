@@ -85,7 +85,7 @@ inline bool suits(const Convolution& conv) {
 }
 
 inline bool has_nan(Vec probe) {
-  const float sum = across_lanes(probe, [](Vec x, Vec y) { return x + y; })[0];
+  const float sum = sum_of_lanes(probe);
   return sum != sum;
 }
 
@@ -104,7 +104,7 @@ inline void transform_kernel(const Pool& pool, const Convolution& conv, const Op
         alignas(64) float staged[9 * kLanes * kPanel];
         const Packed block{staged, 9 * kLanes, std::min<int64_t>(kTileVectors, vectors - first)};
         for (int64_t tap = 0; tap < 9; ++tap) {
-          const float* from =
+          const Reals from =
               operands.kernel + (operands.transposed ? 8 - tap : tap) * conv.inputs * conv.outputs;
           for (int64_t v = 0, c = first * kLanes; v < block.vectors; ++v, c += kLanes) {
             if (operands.transposed)

@@ -64,14 +64,14 @@ class Window {
     for (int tap = 0; tap < 9; ++tap) {
       const float* x = under(p, tap);
       if (!x) continue;
-      const float* w = operands.kernel + (operands.transposed ? 8 - tap : tap) * inputs * outputs;
+      const Reals w = operands.kernel + (operands.transposed ? 8 - tap : tap) * inputs * outputs;
       Vec sum{};
       if (operands.transposed) {  // A lane's weights are one row of the kernel.
         for (int64_t lane = 0; lane < std::min<int64_t>(kLanes, inputs - column); ++lane) {
           Vec dot{};
           for (int64_t c = 0; c < outputs; c += kLanes)
             dot += load(x + c, outputs - c) * load(w + (column + lane) * outputs + c, outputs - c);
-          sum[lane] = across_lanes(dot, [](Vec a, Vec b) { return a + b; })[0];
+          sum[lane] = sum_of_lanes(dot);
         }
       } else {
         for (int64_t c = 0; c < inputs; ++c)

@@ -11,13 +11,14 @@
 #include <vector>
 
 #include "core/parallel.h"
+#include "core/reals.h"
 
 namespace jaxops {
 
 struct Buffer {
   void* data;
   int64_t size;  // in elements; an absent buffer has none
-  bool integer;  // int32, or else float32
+  Type type;
 };
 
 // Kernels check and allocate, which may throw, before their parallel loops, which may not.
@@ -68,6 +69,13 @@ class Call {
   float* result(std::initializer_list<int64_t> shape, Presence presence = kRequired) {
     return checked<float>(next(results, used_results_), shape, presence);
   }
+  // The same for a buffer that may also be in half precision.
+  Reals real_argument(std::initializer_list<int64_t> shape, Presence presence = kRequired) {
+    return reals(next(arguments, used_arguments_), shape, presence);
+  }
+  Reals real_result(std::initializer_list<int64_t> shape, Presence presence = kRequired) {
+    return reals(next(results, used_results_), shape, presence);
+  }
   int64_t next_argument_size() const {
     size_t index = used_arguments_;
     return next(arguments, index).size;
@@ -91,8 +99,16 @@ class Call {
   static T* checked(Buffer buffer, std::initializer_list<int64_t> shape, Presence presence) {
     if (buffer.size == 0 && presence == kOptional) return nullptr;
     require(buffer.size == product(shape), "a buffer has the wrong size");
-    require(buffer.integer == std::is_integral_v<T>, "a buffer has the wrong type");
+    require(buffer.type == (std::is_integral_v<T> ? Type::kInt32 : Type::kFloat32),
+            "a buffer has the wrong type");
     return static_cast<T*>(buffer.data);
+  }
+
+  static Reals reals(Buffer buffer, std::initializer_list<int64_t> shape, Presence presence) {
+    if (buffer.size == 0 && presence == kOptional) return {};
+    require(buffer.size == product(shape), "a buffer has the wrong size");
+    require(buffer.type != Type::kInt32, "a buffer has the wrong type");
+    return {buffer.data, buffer.type};
   }
 
   std::vector<std::pair<std::string_view, double>> constants_;

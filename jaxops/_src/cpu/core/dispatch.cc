@@ -22,8 +22,10 @@ static std::atomic<void (*)(std::string_view, Call&)> selected{baseline::run};
 
 int select_isa([[maybe_unused]] int cap) {
 #ifdef JAXOPS_X86
+  // Every processor with these two also has F16C, which older compilers cannot ask about.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const int isa = cap >= 2 && has_avx512 ? 2 : cap >= 1 && has_avx2 ? 1 : 0;
   selected = isa == 2 ? avx512::run : isa == 1 ? avx2::run : baseline::run;
@@ -34,7 +36,8 @@ int select_isa([[maybe_unused]] int cap) {
 }
 
 std::string run(std::string_view kernel, Call& call) {
-  for (const Buffer& result : call.results) prefer_huge_pages(result.data, 4 * result.size);
+  for (const Buffer& result : call.results)
+    prefer_huge_pages(result.data, bytes_of(result.type) * result.size);
   try {
     selected.load()(kernel, call);
     return {};

@@ -15,9 +15,10 @@ class CrossEntropy {
     inner_ = call.integer("inner");
     options_ = {V, call.real("label_smoothing"), call.real("z_loss"), call.real("soft_cap")};
     outer_ = inner_ ? call.next_argument_size() / product({V, inner_}) : 0;
-    logits_ = call.argument({outer_, V, inner_});
+    logits_ = call.real_argument({outer_, V, inner_});
     labels_ = call.argument<int32_t>({outer_, inner_}, kOptional);
-    probabilities_ = call.argument({outer_, V, inner_}, labels_ || !outer_ ? kOptional : kRequired);
+    probabilities_ =
+        call.real_argument({outer_, V, inner_}, labels_ || !outer_ ? kOptional : kRequired);
     weight_ = call.argument({outer_, inner_});
     label_weight_ = call.argument({outer_, inner_});
     // Under vmap, each mapped example brings its own class weights.
@@ -28,7 +29,8 @@ class CrossEntropy {
             "the class weights do not fit the batch");
     for (int i = 0; i < 5; ++i)
       moments_[i] = call.result({outer_, inner_}, i < 3 ? kRequired : kOptional);
-    gradient_ = call.result({outer_, V, inner_}, kOptional);
+    gradient_ = call.real_result({outer_, V, inner_}, kOptional);
+    require(!gradient_ || gradient_.type() == logits_.type(), "a buffer has the wrong type");
   }
 
   void run() const {
@@ -37,15 +39,18 @@ class CrossEntropy {
     if (inner_ > 1) return plain ? by_pixels<true>(workers) : by_pixels<false>(workers);
     if (options_.classes <= kFewClasses && weight_sets_ <= 1)
       return plain ? by_short_rows<true>(workers) : by_short_rows<false>(workers);
-    plain ? by_rows<true>(workers) : by_rows<false>(workers);
+    logits_.visit([&](auto* logits) {
+      auto* gradient = static_cast<decltype(logits)>(gradient_.address());
+      plain ? by_rows<true>(workers, logits, gradient) : by_rows<false>(workers, logits, gradient);
+    });
   }
 
  private:
   static constexpr int64_t kFewClasses = 3 * kLanes;
 
   template <class T>
-  static T* shifted(T* optional, int64_t by) {
-    return optional ? optional + by : nullptr;
+  static T shifted(T optional, int64_t by) {
+    return optional ? optional + by : optional;
   }
   const float* class_weights(int64_t outer) const {
     return class_weights_ ? class_weights_ + outer / (outer_ / weight_sets_) * options_.classes
@@ -60,23 +65,26 @@ class CrossEntropy {
     }
   }
 
-  template <bool Plain>
-  void by_rows(int workers) const {
+  template <bool Plain, class T>
+  void by_rows(int workers, const T* logits, T* gradient) const {
     const int64_t tasks = std::min<int64_t>(outer_, 16 * workers);
-    parallel_for(pool_, workers, tasks, [&](int64_t task, int) __attribute__((flatten)) {
+    const Scratch<> terms(gradient_.is_half() ? options_.classes : 0, workers);
+    parallel_for(pool_, workers, tasks, [&](int64_t task, int worker) __attribute__((flatten)) {
       const Range rows = Range::part(outer_, tasks, task);
       const LossOptions options = options_;
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const int64_t at = row * options.classes;
-        const Softmax<true> softmax{options,
-                                    logits_ + at,
-                                    shifted(probabilities_, at),
-                                    class_weights(row),
-                                    shifted(gradient_, at),
-                                    Ints{} + (labels_ ? labels_[row] : 0),
-                                    splat(weight_[row]),
-                                    splat(label_weight_[row])};
-        record(softmax.run<Plain>(), row, 1);
+        const Softmax<true, T> softmax{
+            options,
+            logits + at,
+            shifted(probabilities_, at),
+            class_weights(row),
+            shifted(gradient, at),
+            gradient_.is_half() ? terms[worker] : shifted(gradient_.floats(), at),
+            Ints{} + (labels_ ? labels_[row] : 0),
+            splat(weight_[row]),
+            splat(label_weight_[row])};
+        record(softmax.template run<Plain>(), row, 1);
       }
     });
   }
@@ -93,6 +101,7 @@ class CrossEntropy {
                                  probabilities_ ? probabilities : nullptr,
                                  class_weights,
                                  gradient_ ? gradient : nullptr,
+                                 gradient,
                                  labels,
                                  load(weight_ + at, lanes),
                                  load(label_weight_ + at, lanes)};
@@ -111,14 +120,18 @@ class CrossEntropy {
       const LossOptions options = options_;
       for (int64_t row = part.begin * kLanes; row < part.end * kLanes; row += kLanes) {
         const int64_t rows = std::min<int64_t>(kLanes, outer_ - row);
-        transpose_rows(logits, kLanes, logits_ + row * V, V, rows, V, kLanes);
-        if (probabilities_)
-          transpose_rows(probabilities, kLanes, probabilities_ + row * V, V, rows, V, kLanes);
+        const auto stage = [&](float* to, Reals values) {
+          values.visit([&](const auto* from) {
+            transpose_rows(to, kLanes, from + row * V, V, rows, V, kLanes);
+          });
+        };
+        stage(logits, logits_);
+        if (probabilities_) stage(probabilities, probabilities_);
         staged_positions<Plain>(options, row, rows, class_weights_, logits, probabilities,
                                 gradient);
-        for (int64_t c = 0; gradient_ && c < V; c += kLanes)
-          transpose_rows(gradient_ + row * V + c, V, gradient + c * kLanes, kLanes, V - c, rows,
-                         V - c);
+        if (!gradient_) continue;
+        gradient_.visit(
+            [&](auto* to) { transpose_matrix(to + row * V, V, gradient, kLanes, V, rows); });
       }
     });
   }
@@ -145,9 +158,11 @@ class CrossEntropy {
                 move(plane + p, at, count - p);
             }
           };
-          const auto stage = [&](float* to, const float* from) {
-            each([=](int64_t far, int64_t near, int64_t lanes) {
-              store(to + near, load(from + far, lanes));
+          const auto stage = [&](float* to, Reals values) {
+            values.visit([&](const auto* from) {
+              each([=](int64_t far, int64_t near, int64_t lanes) {
+                store(to + near, load(from + far, lanes));
+              });
             });
           };
           stage(logits, logits_);
@@ -157,19 +172,22 @@ class CrossEntropy {
                                     std::min<int64_t>(kLanes, count - p), class_weights(outer),
                                     logits + near, probabilities + near, gradient + near);
           }
-          if (float* to = gradient_)
+          if (!gradient_) return;
+          gradient_.visit([&](auto* to) {
             each([=](int64_t far, int64_t near, int64_t lanes) {
               store(to + far, load(gradient + near), lanes);
             });
+          });
         });
   }
 
   const Pool& pool_;
   LossOptions options_;
   int64_t outer_, inner_, weight_sets_;
-  const float *logits_, *probabilities_, *weight_, *label_weight_, *class_weights_;
+  Reals logits_, probabilities_, gradient_;
+  const float *weight_, *label_weight_, *class_weights_;
   const int32_t* labels_;
-  float *moments_[5], *gradient_;
+  float* moments_[5];
 };
 
 inline void cross_entropy(Call& call) { CrossEntropy(call).run(); }

@@ -7,6 +7,7 @@
 #include "core/call.h"
 #include "core/memory.h"
 #include "losses/scaled.h"
+#include "math/half.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -14,7 +15,8 @@ namespace jaxops::JAXOPS_ISA {
 struct CtcBatch {
   int64_t rows, frames, classes, most_labels, blank;
   bool time_major;
-  const float *logits, *peak, *rest;
+  Reals logits;
+  const float *peak, *rest;
   const int32_t *labels, *lengths, *label_lengths;
 
   explicit CtcBatch(Call& call)
@@ -24,7 +26,7 @@ struct CtcBatch {
         most_labels(call.integer("labels", 1, 1 << 30)),
         blank(call.integer("blank", 0, classes - 1)),
         time_major(call.flag("time_major")) {
-    logits = call.argument({rows, frames, classes});
+    logits = call.real_argument({rows, frames, classes});
     labels = call.argument<int32_t>({rows, most_labels});
     lengths = call.argument<int32_t>({rows}), label_lengths = call.argument<int32_t>({rows});
     peak = call.argument({rows, frames}), rest = call.argument({rows, frames});
@@ -123,10 +125,12 @@ class CtcRow {
   // Also gathers the labels' logits into `picked_`.
   JAXOPS_INLINE Frame read(int64_t frame) const {
     const int64_t line = batch_.line(row_, frame);
-    const float* logits = batch_.logits + line * batch_.classes;
-    for (int64_t j = 0; j < count_; ++j) picked_[j] = logits[labels_[j]];
+    const Reals logits = batch_.logits + line * batch_.classes;
+    logits.visit([&](const auto* from) {
+      for (int64_t j = 0; j < count_; ++j) picked_[j] = value_at(from + labels_[j]);
+    });
     Frame result = {batch_.peak[line], std::log1p(batch_.rest[line]), {}};
-    result.blank = result.of(splat(logits[batch_.blank]));
+    result.blank = result.of(splat(value_at(logits + batch_.blank)));
     return result;
   }
 
@@ -177,30 +181,35 @@ inline void ctc_gradient(Call& call) {
   const CtcBatch batch(call);
   const float* occupancy = call.argument({batch.rows, batch.frames, batch.most_labels});
   const float* weights = call.argument({batch.rows});
-  float* gradient = call.result({batch.rows, batch.frames, batch.classes});
+  const Reals gradient = call.real_result({batch.rows, batch.frames, batch.classes});
   const int64_t lines = batch.rows * batch.frames, V = batch.classes;
   const int workers = call.pool.workers_for(20.0 * lines * (V + batch.most_labels));
   const int64_t tasks = std::min<int64_t>(lines, 16 * workers);
-  parallel_for(call.pool, workers, tasks, [&](int64_t task, int) __attribute__((flatten)) {
+  const Scratch<> wide(gradient.is_half() ? V : 0, workers);  // A line is rounded once it is whole.
+  parallel_for(call.pool, workers, tasks, [&](int64_t task, int worker) __attribute__((flatten)) {
     const Range part = Range::part(lines, tasks, task);
     for (int64_t at = part.begin; at < part.end; ++at) {
       const int64_t row = at / batch.frames, frame = at % batch.frames,
                     line = batch.line(row, frame);
-      const float *logits = batch.logits + line * V, weight = weights[row];
-      float* result = gradient + line * V;
+      const float weight = weights[row];
+      const Reals out = gradient + line * V;
       if (frame >= batch.lengths[row] || weight == 0) {
-        clear(result, V);
+        clear(out, V);
         continue;
       }
       const float peak = batch.peak[line], factor = weight / (1 + batch.rest[line]);
-      for (int64_t c = 0; c < V; c += kLanes)
-        store(result + c, Exponential(load(logits + c, V - c) - peak).value() * factor, V - c);
+      float* result = out.is_half() ? wide[worker] : out.floats();
+      (batch.logits + line * V).visit([&](const auto* logits) {
+        for (int64_t c = 0; c < V; c += kLanes)
+          store(result + c, Exponential(load(logits + c, V - c) - peak).value() * factor, V - c);
+      });
       const int32_t* labels = batch.labels + row * batch.most_labels;
       const float* used = occupancy + at * batch.most_labels;
       float on_blank = 1;
       for (int64_t j = 0; j < batch.label_lengths[row]; ++j)
         result[labels[j]] -= weight * used[j], on_blank -= used[j];
       result[batch.blank] -= weight * std::max(on_blank, 0.0f);
+      if (out.is_half()) convert(out, result, V);
     }
   });
 }

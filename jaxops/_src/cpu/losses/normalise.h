@@ -3,6 +3,7 @@
 
 #include "core/call.h"
 #include "math/functions.h"
+#include "math/half.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -10,8 +11,8 @@ struct Normaliser {
   float peak, rest, gap;
 
   // A cap of 0 is none. `Plain` leaves out the cap and the entropy's `gap`.
-  template <bool Plain>
-  JAXOPS_INLINE static Normaliser of(const float* logits, int64_t classes, float scale, float cap) {
+  template <bool Plain, class T>
+  JAXOPS_INLINE static Normaliser of(const T* logits, int64_t classes, float scale, float cap) {
     const auto read = [&](int64_t at) {
       const int64_t lanes = classes - at;
       const Vec z = load(logits + at, lanes);
@@ -20,7 +21,6 @@ struct Normaliser {
     const auto capped = [&](Vec z) {
       return Plain || cap == 0 ? z : z == -kInfinity ? z : cap * tanh(z / cap);
     };
-    const auto total = [](Vec v) { return across_lanes(v, [](Vec a, Vec b) { return a + b; })[0]; };
 
     Vec peak = splat(-kInfinity);
     for (int64_t at = 0; at < classes; at += kLanes) peak = at_least(peak, read(at));
@@ -40,7 +40,7 @@ struct Normaliser {
       }
       rest += block_rest, gap += block_gap;
     }
-    return {peak[0], total(rest) + (total(ties) - 1), Plain ? 0 : total(gap)};
+    return {peak[0], sum_of_lanes(rest) + (sum_of_lanes(ties) - 1), Plain ? 0 : sum_of_lanes(gap)};
   }
 };
 
@@ -48,7 +48,8 @@ inline void normalise(Call& call) {
   const int64_t classes = call.integer("classes", 1, INT32_MAX - kLanes);
   const int64_t rows = call.next_argument_size() / classes;
   const float cap = call.real("soft_cap");
-  const float *logits = call.argument({rows, classes}), *scale = call.argument({rows});
+  const Reals logits = call.real_argument({rows, classes});
+  const float* scale = call.argument({rows});
   float *peak = call.result({rows}), *rest = call.result({rows});
   float* gap = call.result({rows}, kOptional);
   const int workers = call.pool.workers_for(20.0 * rows * (classes + kLanes));
@@ -56,9 +57,10 @@ inline void normalise(Call& call) {
   parallel_for(call.pool, workers, tasks, [&](int64_t task, int) __attribute__((flatten)) {
     const Range part = Range::part(rows, tasks, task);
     for (int64_t row = part.begin; row < part.end; ++row) {
-      const float* z = logits + row * classes;
-      const Normaliser found = gap || cap != 0 ? Normaliser::of<false>(z, classes, scale[row], cap)
-                                               : Normaliser::of<true>(z, classes, scale[row], cap);
+      const Normaliser found = (logits + row * classes).visit([&](const auto* z) {
+        return gap || cap != 0 ? Normaliser::of<false>(z, classes, scale[row], cap)
+                               : Normaliser::of<true>(z, classes, scale[row], cap);
+      });
       peak[row] = found.peak, rest[row] = found.rest;
       if (gap) gap[row] = found.gap;
     }

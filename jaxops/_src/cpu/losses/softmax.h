@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "math/functions.h"
+#include "math/half.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -18,11 +19,14 @@ struct Moments {
 
 // Logits as vectors. With `Row`, they are one position's and the classes run along the lanes.
 // Otherwise each lane is a position, and vector i is class i.
-template <bool Row>
+template <bool Row, class T = float>
 struct Softmax {
   const LossOptions& options;
-  const float *logits, *probabilities, *class_weights;
-  float* gradient;
+  const T* logits;
+  Reals probabilities;
+  const float* class_weights;
+  T* gradient;
+  float* terms;  // where the exponentials wait for their sum; it may be `gradient`
   Ints labels;
   Vec weight, label_weight;
 
@@ -38,7 +42,7 @@ struct Softmax {
 
     // Summing in blocks keeps the rounding error from growing with the number of classes.
     constexpr int64_t kBlock = 64 * kLanes;
-    const bool soft = !Plain && probabilities;
+    const bool soft = !Plain && bool(probabilities);
     for (int64_t first = 0; first < size(); first += kBlock) {
       Vec rest{}, gap{}, mass{}, ties{};
       each({first, std::min(first + kBlock, size())}, [&](int64_t at, int64_t lanes) {
@@ -48,7 +52,7 @@ struct Softmax {
         rest += left_out ? Vec{} : e;
         if (soft) ties += left_out ? splat(1) : Vec{};
         else m.picked = left_out ? z : m.picked;
-        if (gradient) store(gradient + at, e, lanes);
+        if (gradient) store(terms + at, e, lanes);
         if (Plain) return;
         const Vec q = spread(at, lanes);
         gap += q == 0 ? Vec{} : q * (m.peak - z), mass += q;
@@ -67,7 +71,7 @@ struct Softmax {
     int64_t begin, end;
   };
 
-  // Turns the exponentials in `gradient` into the gradient.
+  // Turns the exponentials in `terms` into the gradient.
   template <bool Plain>
   JAXOPS_INLINE void differentiate(const Moments& m, bool soft) const {
     const Vec at_label = Exponential(m.picked - m.peak).value(), sum = m.rest + at_label;
@@ -81,7 +85,7 @@ struct Softmax {
     const Vec factor = (on_label + on_all) / sum,
               exact = (on_all * at_label - on_label * m.rest) / sum;
     each({0, size()}, [&](int64_t at, int64_t lanes) {
-      Vec result = load(gradient + at, lanes) * factor;
+      Vec result = load(terms + at, lanes) * factor;
       if (!soft) result = index(at) == labels ? exact : result;
       if (!Plain) result -= weight * spread(at, lanes);
       if (!Plain && options.cap != 0) {

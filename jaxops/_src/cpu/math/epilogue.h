@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/functions.h"
+#include "math/half.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -10,7 +11,17 @@ struct Activation {
   Kind kind = kNone;
   float first = 0, second = 0;  // the bounds of a clamp, or the slope of a leak
 
+  // Those before kElu. The others leave `z` as it is.
+  JAXOPS_INLINE Vec straight(Vec z) const {
+    if (kind == kClamp) return at_most(at_least(z, splat(first)), splat(second));
+    return kind == kLeaky ? z > 0 ? z : z * first : z;
+  }
+
   // Those from kElu on.
+  __attribute__((noinline)) void apply_curved(Vec* values, int count) const {
+    const Activation own = *this;
+    for (int i = 0; i < count; ++i) values[i] = own.curved(values[i]);
+  }
   JAXOPS_INLINE Vec curved(Vec z) const {
     if (kind == kElu) return z > 0 ? z : Exponential(negative_abs(z)).minus_one();
     if (kind == kSigmoid) return sigmoid(z);
@@ -39,9 +50,9 @@ struct Activation {
 // out = activation(scale * sum + side_scale * side + bias). `side` is laid out like `out`, and
 // may be `out`, to accumulate.
 struct Epilogue {
-  float* out;
+  Reals out;
   const float* bias = nullptr;
-  const float* side = nullptr;
+  Reals side = {};
   float scale = 1, side_scale = 1;
   Activation activation = {};
 
@@ -53,48 +64,105 @@ struct Epilogue {
   }
 
   // Finishes a tile whose row i starts at offsets[i] + column, and has `width` real columns.
-  // Each step is one branch for the whole tile, so the tile stays in registers.
   template <int Rows, int Vectors>
   JAXOPS_INLINE void finish(Vec (&tile)[Rows][Vectors], const int64_t* offsets, int64_t column,
                             int64_t width) const {
-    const auto each = [&](auto step) __attribute__((always_inline)) {
-      JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) {
-        const int64_t row = offsets[i] + column;
-        JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) {
-          const int64_t count = v + 1 < Vectors ? kLanes : width - v * kLanes;
-          step(tile[i][v], row + v * kLanes, column + v * kLanes, count);
-        }
-      }
-    };
-#define JAXOPS_STEP(statement)                                                    \
-  each([&](Vec& z, [[maybe_unused]] int64_t at, [[maybe_unused]] int64_t channel, \
-           [[maybe_unused]] int64_t count) __attribute__((always_inline)) { statement; })
-    const Epilogue e = *this;  // a copy that the stores cannot alias
-    const Vec first = splat(e.activation.first), second = splat(e.activation.second);
-    if (e.scale != 1) JAXOPS_STEP(z *= e.scale);
-    if (e.bias) JAXOPS_STEP(z += load(e.bias + channel, count));
-    if (e.side) JAXOPS_STEP(z += e.side_scale * load(e.side + at, count));
-    if (e.activation.kind == Activation::kClamp)
-      JAXOPS_STEP(z = at_most(at_least(z, first), second));
-    if (e.activation.kind == Activation::kLeaky) JAXOPS_STEP(z = z > 0 ? z : z * first);
-    JAXOPS_STEP(store(e.out + at, z, count));
-#undef JAXOPS_STEP
-    if (e.activation.kind >= Activation::kElu) {
-      finish_curved(offsets, Rows, column, std::min<int64_t>(width, Vectors * kLanes));
-    }
+    finish_places(tile, Rectangle<Vectors>{offsets, column, width});
+  }
+
+  // The same for `count` vectors from column 0, of which vector i has widths[i] real columns.
+  template <int Rows>
+  JAXOPS_INLINE void finish_ragged(Vec (&tile)[Rows][1], const int64_t* offsets,
+                                   const int64_t* widths, int count) const {
+    finish_places(tile, Ragged{offsets, widths, count});
+  }
+
+  // The same where all the vectors are there, and only the last may be short.
+  template <int Rows>
+  JAXOPS_INLINE void finish_run(Vec (&tile)[Rows][1], const int64_t* offsets,
+                                int64_t last_width) const {
+    finish_places(tile, [=](int i, int) JAXOPS_LAMBDA {
+      return Place{offsets[i], 0, i + 1 < Rows ? kLanes : last_width};
+    });
   }
 
  private:
-  // These need too many registers, so they run on the tile just stored. A row that repeats the
-  // one before it is padding.
-  __attribute__((noinline)) void finish_curved(const int64_t* offsets, int rows, int64_t column,
-                                               int64_t width) const {
-    for (int i = 0; i < rows && (i == 0 || offsets[i] != offsets[i - 1]); ++i) {
-      for (int64_t c = 0; c < width; c += kLanes) {
-        float* at = out + offsets[i] + column + c;
-        store(at, activation.curved(load(at, width - c)), width - c);
-      }
+  struct Place {
+    int64_t at, channel, lanes;
+  };
+  template <int Vectors>
+  struct Rectangle {
+    const int64_t* offsets;
+    int64_t column, width;
+
+    JAXOPS_INLINE Place operator()(int i, int v) const {
+      const int64_t channel = column + v * kLanes;
+      return {offsets[i] + channel, channel, v + 1 < Vectors ? kLanes : width - v * kLanes};
     }
+  };
+  struct Ragged {
+    const int64_t *offsets, *widths;
+    int count;
+
+    JAXOPS_INLINE Place operator()(int i, int) const {
+      return i < count ? Place{offsets[i], 0, widths[i]} : Place{0, 0, 0};
+    }
+  };
+
+  template <int Rows, int Vectors, class Places, class Step>
+  static JAXOPS_INLINE void each(Vec (&tile)[Rows][Vectors], Places places, const Step& step) {
+    JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) {
+      JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) step(tile[i][v], places(i, v));
+    }
+  }
+
+  // Each step is one branch for the whole tile, so the tile stays in registers.
+  template <int Rows, int Vectors, class Places>
+  JAXOPS_INLINE void finish_places(Vec (&tile)[Rows][Vectors], Places places) const {
+#define JAXOPS_STEP(statement) \
+  each(tile, places, [&](Vec& z, [[maybe_unused]] Place p) JAXOPS_LAMBDA { statement; })
+    const Epilogue e = *this;  // a copy that the stores cannot alias
+    const Vec first = splat(e.activation.first), second = splat(e.activation.second);
+    if (e.scale != 1) JAXOPS_STEP(z *= e.scale);
+    if (e.bias) JAXOPS_STEP(z += load(e.bias + p.channel, p.lanes));
+    if (!e.side.is_half()) {
+      if (e.side) JAXOPS_STEP(z += e.side_scale * load(e.side.floats() + p.at, p.lanes));
+      if (e.activation.kind == Activation::kClamp)
+        JAXOPS_STEP(z = at_most(at_least(z, first), second));
+      if (e.activation.kind == Activation::kLeaky) JAXOPS_STEP(z = z > 0 ? z : z * first);
+      const bool straight = e.activation.kind < Activation::kElu;
+      if (straight && !e.out.is_half())
+        return JAXOPS_STEP(store(e.out.floats() + p.at, z, p.lanes));
+      // Tiles one vector wide are the depthwise kernels', whose sums are too short to hide a call.
+      if (straight && Vectors == 1)
+        return e.out.visit([&](auto* to)
+                               JAXOPS_LAMBDA { JAXOPS_STEP(store(to + p.at, z, p.lanes)); });
+    }
+    Vec spilled[Rows * Vectors], *next = spilled;
+    JAXOPS_STEP(*next++ = z);
+    finish_spilled<Vectors>(spilled, Rows, places);
+#undef JAXOPS_STEP
+  }
+
+  // Curved activations need too many registers, and half precision too much code, to be in every
+  // tile's own function. So these last steps take the tile from the stack.
+  template <int Vectors, class Places>
+  __attribute__((noinline)) void finish_spilled(Vec* tile, int rows, Places places) const {
+    const Epilogue e = *this;
+    const auto each = [&](const auto& step) JAXOPS_LAMBDA {
+      for (int i = 0; i < rows; ++i) {
+        for (int v = 0; v < Vectors; ++v) step(tile[i * Vectors + v], places(i, v));
+      }
+    };
+    if (e.side.is_half()) {
+      each([&](Vec& z, Place p) JAXOPS_LAMBDA {
+        z = e.activation.straight(z + e.side_scale * load(e.side + p.at, p.lanes));
+      });
+    }
+    if (e.activation.kind >= Activation::kElu) e.activation.apply_curved(tile, rows * Vectors);
+    e.out.visit([&](auto* to) JAXOPS_LAMBDA {
+      each([&](Vec& z, Place p) JAXOPS_LAMBDA { store(to + p.at, z, p.lanes); });
+    });
   }
 };
 

@@ -26,29 +26,35 @@ struct Packed {
   }
 
   // Sets one whole row from `columns` contiguous values.
-  JAXOPS_INLINE void set_row(int64_t row, const float* from, int64_t columns) const {
-    for (int64_t first = 0; first < vectors; first += kTileVectors) {
-      float* to = at(row, first);
-      for (int64_t v = 0, count = panel_vectors(first); v < count; ++v) {
-        const int64_t column = (first + v) * kLanes;
-        store(to + v * kLanes, load(from + column, columns - column));
+  JAXOPS_INLINE void set_row(int64_t row, Reals values, int64_t columns) const {
+    values.visit([&](const auto* from) JAXOPS_LAMBDA {
+      for (int64_t first = 0; first < vectors; first += kTileVectors) {
+        float* to = at(row, first);
+        for (int64_t v = 0, count = panel_vectors(first); v < count; ++v) {
+          const int64_t column = (first + v) * kLanes;
+          store(to + v * kLanes, load(from + column, columns - column));
+        }
       }
-    }
+    });
   }
 
-  // Sets `rows` rows of one vector from from[row * stride + lane], for `lanes` lanes.
-  void set(int64_t row, int64_t rows, int64_t vector, const float* from, int64_t stride,
-           int64_t lanes) const {
+  // Sets `rows` rows of one vector from values[row * stride + lane], for `lanes` lanes.
+  JAXOPS_INLINE void set(int64_t row, int64_t rows, int64_t vector, Reals values, int64_t stride,
+                         int64_t lanes) const {
     float* to = at(row, vector);
     const int64_t step = panel_vectors(vector) * kLanes;
-    for (int64_t k = 0; k < rows; ++k) store(to + k * step, load(from + k * stride, lanes));
+    values.visit([&](const auto* from) JAXOPS_LAMBDA {
+      for (int64_t k = 0; k < rows; ++k) store(to + k * step, load(from + k * stride, lanes));
+    });
   }
 
-  // The same from from[lane * stride + row].
-  void set_transposed(int64_t row, int64_t rows, int64_t vector, const float* from, int64_t stride,
+  // The same from values[lane * stride + row].
+  void set_transposed(int64_t row, int64_t rows, int64_t vector, Reals values, int64_t stride,
                       int64_t lanes) const {
-    transpose_rows(at(row, vector), panel_vectors(vector) * kLanes, from, stride, lanes, rows,
-                   kLanes);
+    values.visit([&](const auto* from) {
+      transpose_rows(at(row, vector), panel_vectors(vector) * kLanes, from, stride, lanes, rows,
+                     kLanes);
+    });
   }
 };
 

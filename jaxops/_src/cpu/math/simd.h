@@ -13,6 +13,7 @@
 #endif
 
 #define JAXOPS_INLINE inline __attribute__((always_inline))
+#define JAXOPS_LAMBDA __attribute__((always_inline))
 #define JAXOPS_UNROLL _Pragma("GCC unroll 32")
 
 namespace jaxops::JAXOPS_ISA {
@@ -99,9 +100,11 @@ JAXOPS_INLINE void add_outer_product(Vec (&sums)[I][J], const Left& left, const 
   }
 }
 
-// Asks for the line `ahead` floats on, which need not exist, in L2.
-JAXOPS_INLINE void prefetch(const float* from, int64_t ahead) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + 4 * ahead), 0, 2);
+// Asks for the line `ahead` values on, which need not exist, in L2.
+template <class T>
+JAXOPS_INLINE void prefetch(const T* from, int64_t ahead) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(from) + sizeof(T) * ahead;
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
 }
 
 // A NaN in `value` comes through.
@@ -126,6 +129,28 @@ constexpr int zip_lane(int lane) {
   return Half * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
 }
 
+template <int First>
+constexpr int later_lane(int lane) {
+  return First + lane;
+}
+// A vector's worth of `a` followed by `b`, from lane `First` on.
+template <int First>
+JAXOPS_INLINE Vec lanes_from(Vec a, Vec b) {
+  return shuffle<later_lane<First>>(a, b, Lanes{});
+}
+
+// A shuffle whose order is known only when the kernel runs.
+JAXOPS_INLINE Vec pick_lanes(Vec a, Vec b, Ints order) {
+#ifdef __clang__
+  Vec picked;
+  for (int i = 0; i < kLanes; ++i)
+    picked[i] = order[i] < kLanes ? a[order[i]] : b[order[i] - kLanes];
+  return picked;
+#else
+  return __builtin_shuffle(a, b, order);
+#endif
+}
+
 // Exchanges each lane i with lane i ^ Mask.
 template <int Mask>
 JAXOPS_INLINE Vec swap_lanes(Vec value) {
@@ -137,6 +162,10 @@ template <int Mask = kLanes / 2, class Combine>
 JAXOPS_INLINE Vec across_lanes(Vec value, Combine combine) {
   if constexpr (Mask == 0) return value;
   else return across_lanes<Mask / 2>(combine(value, swap_lanes<Mask>(value)), combine);
+}
+
+JAXOPS_INLINE float sum_of_lanes(Vec value) {
+  return across_lanes(value, [](Vec a, Vec b) { return a + b; })[0];
 }
 
 JAXOPS_INLINE void transpose(Vec (&rows)[kLanes]) {

@@ -6,7 +6,7 @@
 namespace jaxops::JAXOPS_ISA {
 
 // Packs the transpose of `kernel`, [columns, depth], into rows `row` onwards of `to`.
-inline void pack_transpose(const Pool& pool, const Packed& to, int64_t row, const float* kernel,
+inline void pack_transpose(const Pool& pool, const Packed& to, int64_t row, Reals kernel,
                            int64_t columns, int64_t depth) {
   parallel_for(pool, pool.workers_for(16.0 * columns * depth), to.vectors, [&](int64_t v, int) {
     to.set_transposed(row, depth, v, kernel + v * kLanes * depth, depth, columns - v * kLanes);
@@ -17,7 +17,7 @@ class RnnBackward {
  public:
   RnnBackward(Call& call, const Layer& layer)
       : layer_(layer),
-        schedule_(layer, call.pool, kPanel),
+        schedule_(layer, call.pool, kPanel, layer.work() * (layer.hidden + 32)),
         padded_(round_up(layer.hidden, kLanes)),
         kernels_(layer.directions, layer.width(), padded_ / kLanes),
         dh_(schedule_.most_rows() * padded_, schedule_.teams()),
@@ -35,7 +35,7 @@ class RnnBackward {
     first_dc_ = call.result({D, B, layer.cell_state()}, last_dc_ ? kRequired : kOptional);
     deltas_ = call.result({T, D, B, layer.deltas(), H});
     for (int d = 0; d < D; ++d)
-      pack_transpose(call.pool, kernels_[d], 0, call.argument({H, layer.width()}), H,
+      pack_transpose(call.pool, kernels_[d], 0, call.real_argument({H, layer.width()}), H,
                      layer.width());
   }
 

@@ -2,39 +2,43 @@
 #pragma once
 
 #include "rnn/cells.h"
+#include "rnn/weights.h"
 
 namespace jaxops::JAXOPS_ISA {
 
-// The packed columns go by vector of units and then by gate, so that any slice of the units
-// is contiguous.
 class RnnForward {
  public:
-  RnnForward(Call& call, const Layer& layer)
+  // The arrays that may be in half precision in the call, as float32.
+  struct Wide {
+    const float *x, *first_h;
+    float *y, *last_h;
+  };
+
+  RnnForward(Call& call, const Layer& layer, Wide wide)
       : layer_(layer),
-        schedule_(layer, call.pool, kPanel / std::gcd(layer.gates(), kTileVectors)),
+        schedule_(layer, call.pool, kPanel / std::gcd(layer.gates(), kTileVectors),
+                  ForwardWeights::scheduled_work(layer)),
         padded_(round_up(layer.hidden, kLanes)),
         width_(layer.gates() * padded_),
         chunk_(std::max<int64_t>(kChunkRows / schedule_.most_rows(), 1)),
-        input_kernels_(layer.directions, layer.inputs, width_ / kLanes),
-        recurrent_kernels_(layer.directions, layer.hidden, width_ / kLanes),
-        biases_(width_, 2 * layer.directions),
+        weights_(layer, call.pool),
         input_terms_(chunk_ * schedule_.most_rows() * (width_ + kLanes), schedule_.teams()),
         recurrent_terms_(schedule_.most_rows() * (width_ + kLanes), schedule_.teams()),
         cell_states_(schedule_.most_rows() * padded_, schedule_.teams()),
         dropped_(layer.dropout ? schedule_.most_rows() * padded_ : 0, schedule_.workers()),
         offsets_(even_offsets(schedule_.most_rows(), width_ + kLanes)),
-        zeros_(layer.hidden) {
+        zeros_(layer.hidden),
+        x_(wide.x),
+        first_h_(wide.first_h),
+        y_(wide.y),
+        last_h_(wide.last_h) {
     const int64_t T = layer.steps, B = layer.rows, D = layer.directions, H = layer.hidden;
-    x_ = call.argument({T, B, layer.inputs});
-    first_h_ = call.argument({D, B, H});
     first_c_ =
         call.argument({D, B, layer.cell_state()}, layer.cell_state() ? kRequired : kOptional);
-    y_ = call.result({T, B, D, H});
-    last_h_ = call.result({D, B, H});
     last_c_ = call.result({D, B, layer.cell_state()}, first_c_ ? kRequired : kOptional);
     kept_ = call.result({T, D, B, layer.kept(), H}, kOptional);
     read_h_ = call.result({T, D, B, H}, kept_ ? kRequired : kOptional);
-    pack(call);
+    weights_.read(call);
   }
 
   template <class Equations>
@@ -53,43 +57,6 @@ class RnnForward {
   static constexpr int64_t kChunkRows = 48;
   static_assert(kChunkRows <= Schedule::kMostRows);
 
-  void pack(Call& call) {
-    const float *kernels[4], *biases[4];  // by direction, then input or recurrent
-    for (int d = 0; d < layer_.directions; ++d) {
-      kernels[2 * d] = call.argument({layer_.inputs, layer_.width()});
-      kernels[2 * d + 1] = call.argument({layer_.hidden, layer_.width()});
-      for (int side : {0, 1}) biases[2 * d + side] = call.argument({layer_.width()}, kOptional);
-    }
-    const int64_t gates = layer_.gates(), H = layer_.hidden, matrices = 2 * layer_.directions;
-    const int workers =
-        call.pool.workers_for(16.0 * layer_.directions * (layer_.inputs + H) * width_);
-    parallel_for(call.pool, workers, workers * matrices, [&](int64_t task, int) {
-      const int64_t matrix = task % matrices, part = task / matrices;
-      const Packed to = (matrix % 2 ? recurrent_kernels_ : input_kernels_)[matrix / 2];
-      const Range rows = Range::part(to.depth, workers, part);
-      const auto each_vector = [&](auto move) {
-        for (int64_t unit = 0, vector = 0; unit < H; unit += kLanes) {
-          for (int64_t gate = 0; gate < gates; ++gate) move(vector++, gate * H + unit, H - unit);
-        }
-      };
-      for (int64_t row = rows.begin; row < rows.end;
-           row += 4) {  // few at a time: they share cache sets
-        each_vector([&](int64_t vector, int64_t column, int64_t lanes) {
-          to.set(row, std::min<int64_t>(4, rows.end - row), vector,
-                 kernels[matrix] + row * gates * H + column, gates * H, lanes);
-        });
-      }
-      if (part) return;
-      each_vector([&](int64_t vector, int64_t column, int64_t lanes) {
-        store(biases_[matrix] + vector * kLanes,
-              biases[matrix] ? load(biases[matrix] + column, lanes) : Vec{});
-      });
-    });
-  }
-
-  Range columns(const Task& task) const {
-    return {task.units.begin * layer_.gates(), round_up(task.units.end, kLanes) * layer_.gates()};
-  }
   int64_t state_at(const Task& task, int64_t row) const {
     return (task.direction * layer_.rows + row) * layer_.hidden;
   }
@@ -125,8 +92,8 @@ class RnnForward {
         offsets[count] = base + offsets_[i];
       }
     }
-    multiply({pointers, count, layer_.inputs}, input_kernels_[task.direction], columns(task),
-             {input_terms_[task.team], biases_[2 * task.direction]}, offsets);
+    weights_.apply(task.direction, ForwardWeights::kInput, task.units,
+                   {pointers, count, input_terms_[task.team], offsets});
   }
 
   template <class Equations>
@@ -149,8 +116,10 @@ class RnnForward {
       layer_.drop(d, task.rows[i], {0, H}, old_h[i], nullptr, to);
       dropped_h[i] = to;
     }
-    multiply({layer_.dropout ? dropped_h : old_h, live, H}, recurrent_kernels_[d], columns(task),
-             {recurrent_terms_[task.team], biases_[2 * d + 1]}, offsets_.data(), step % 2);
+    weights_.apply(
+        d, ForwardWeights::kRecurrent, task.units,
+        {layer_.dropout ? dropped_h : old_h, live, recurrent_terms_[task.team], offsets_.data()},
+        step % 2);
 
     const float* input_terms = input_terms_[task.team] + input_term_at(step, 0);
     for (int64_t i = 0; i < task.count; ++i) {
@@ -191,8 +160,8 @@ class RnnForward {
   const Layer& layer_;
   const Schedule schedule_;
   const int64_t padded_, width_, chunk_;
-  const PackedMatrices input_kernels_, recurrent_kernels_;
-  const Scratch<> biases_, input_terms_, recurrent_terms_, cell_states_, dropped_;
+  ForwardWeights weights_;
+  const Scratch<> input_terms_, recurrent_terms_, cell_states_, dropped_;
   const std::vector<int64_t> offsets_;
   const std::vector<float> zeros_;
   const float *x_, *first_h_, *first_c_;
@@ -201,8 +170,15 @@ class RnnForward {
 
 inline void rnn_forward(Call& call) {
   const Layer layer(call);
-  const RnnForward forward(call, layer);
+  const int64_t inputs = product({layer.steps, layer.rows, layer.inputs});
+  const int64_t state = product({layer.directions, layer.rows, layer.hidden}),
+                outputs = product({layer.steps, state});
+  const Widened x(call.pool, call.real_argument({inputs}), inputs);
+  const Widened first_h(call.pool, call.real_argument({state}), state);
+  const Narrowed y(call.real_result({outputs}), outputs), last_h(call.real_result({state}), state);
+  const RnnForward forward(call, layer, {x.data(), first_h.data(), y.data(), last_h.data()});
   with_cell(layer.cell, [&](auto equations) { forward.run<decltype(equations)>(); });
+  y.round(call.pool), last_h.round(call.pool);
 }
 
 }  // namespace jaxops::JAXOPS_ISA

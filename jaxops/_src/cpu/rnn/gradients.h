@@ -14,8 +14,8 @@ inline void rnn_backward_input(Call& call) {
   float* dx = call.result({layer.steps, layer.rows, I});
   const PackedMatrices kernel(1, D * layer.width(), ceil_div(I, kLanes));
   for (int d = 0; d < D; ++d)
-    pack_transpose(call.pool, kernel[0], d * layer.width(), call.argument({I, layer.width()}), I,
-                   layer.width());
+    pack_transpose(call.pool, kernel[0], d * layer.width(), call.real_argument({I, layer.width()}),
+                   I, layer.width());
 
   const int64_t total = layer.steps * layer.rows;
   parallel_for(

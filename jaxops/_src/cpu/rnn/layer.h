@@ -120,11 +120,12 @@ class Schedule {
   };
 
   // A slice has a multiple of `unit` hidden units, so that its columns are whole panels.
-  Schedule(const Layer& layer, const Pool& pool, int64_t unit)
+  // `work` is the whole pass's, in multiply-adds.
+  Schedule(const Layer& layer, const Pool& pool, int64_t unit, double work)
       : layer_(layer),
         pool_(pool),
         unit_(unit),
-        workers_(pool.workers_for(layer.work() * (layer.hidden + 32))),
+        workers_(pool.workers_for(work)),
         order_(layer.rows) {
     constexpr int64_t kCachedWeights = 1 << 17, kWeightsPerSlice = 1 << 15;
     const int64_t wanted = ceil_div(workers_, layer.directions),

@@ -7,13 +7,21 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Raise it, here and in cpu/library.py, when a kernel's arguments change.
-constexpr int kInterface = 2;
+constexpr int kInterface = 3;
+
+jaxops::Type type_of(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::DataType::F32: return jaxops::Type::kFloat32;
+    case ffi::DataType::BF16: return jaxops::Type::kBfloat16;
+    case ffi::DataType::F16: return jaxops::Type::kFloat16;
+    case ffi::DataType::S32: return jaxops::Type::kInt32;
+    default:
+      throw std::invalid_argument("jaxops kernels take only float32, bfloat16, float16 and int32");
+  }
+}
 
 jaxops::Buffer describe(const ffi::AnyBuffer& buffer) {
-  const bool integer = buffer.element_type() == ffi::DataType::S32;
-  jaxops::require(integer || buffer.element_type() == ffi::DataType::F32,
-                  "jaxops kernels take only float32 and int32 buffers");
-  return {buffer.untyped_data(), static_cast<int64_t>(buffer.element_count()), integer};
+  return {buffer.untyped_data(), static_cast<int64_t>(buffer.element_count()), type_of(buffer)};
 }
 
 ffi::Error handle(ffi::ThreadPool pool, std::string_view kernel, std::string_view names,

@@ -1,6 +1,6 @@
-"""CTC's two passes. Half-precision logits are widened first."""
+"""CTC's two passes."""
 
-import jax.numpy as jnp
+import jax
 
 from jaxops._src.backend.op import Arrays, Cotangents
 from jaxops._src.backend.target import Target
@@ -14,13 +14,13 @@ from jaxops._src.losses.xla import ctc
 def forward(
     spec: CtcSpec, target: Target, args: CtcArgs, wanted: CtcArgs | None
 ) -> tuple[Arrays, Arrays]:
-    logits, sizes = args.logits.astype(jnp.float32), _constants(spec, args)
+    logits, sizes = args.logits, _constants(spec, args)
     peak, rest, _ = normalise(ctc.softmax_of(args), target, logits, Tile.whole(logits, 2))
     shape = (sizes["rows"], sizes["frames"], sizes["labels"])
-    loss, occupancy = library.call(
+    loss, *occupancy = library.call(
         "ctc_paths", [shape[:1], shape if wanted else None], [logits, *args[1:], peak, rest], sizes
     )
-    return (loss,), (loss, occupancy, peak, rest) if wanted else ()
+    return (loss,), (loss, *occupancy, peak, rest) if wanted else ()
 
 
 def backward(
@@ -32,10 +32,10 @@ def backward(
     cotangents: Cotangents,
 ) -> CtcArgs:
     loss, occupancy, peak, rest = saved
-    logits, weights = args.logits.astype(jnp.float32), ctc.row_weights(loss, cotangents)
+    logits, weights = args.logits, ctc.row_weights(loss, cotangents)
     (gradient,) = library.call(
         "ctc_gradient",
-        [logits.shape],
+        [jax.ShapeDtypeStruct(logits.shape, logits.dtype)],
         [logits, *args[1:], peak, rest, occupancy, weights],
         _constants(spec, args),
     )

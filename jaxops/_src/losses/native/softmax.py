@@ -31,9 +31,9 @@ def cross_entropy(
     count = moments.count(spec, targets)
     sums = [targets.weight.shape] * count + [None] * (5 - count)
     labels = (None, targets.labels) if targets.soft else (targets.labels, None)
-    *found, dlogits = library.call(
+    found = library.call(
         "cross_entropy",
-        [*sums, None if gradient is None else logits.shape],
+        [*sums, None if gradient is None else jax.ShapeDtypeStruct(logits.shape, logits.dtype)],
         [logits, *labels, targets.weight, targets.label_weight, targets.class_weights],
         {
             "classes": logits.shape[spec.axis],
@@ -44,7 +44,7 @@ def cross_entropy(
         },
         vmap_method="broadcast_all",
     )
-    return Moments(*found), dlogits
+    return Moments(*found[:count]), None if gradient is None else found[count]
 
 
 def normalise(softmax: Softmax, target: Target, logits: jax.Array, tile: Tile) -> Normaliser:

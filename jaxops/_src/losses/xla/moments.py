@@ -170,7 +170,10 @@ def _terms(
 
 def _put(array: jax.Array, at_label: jax.Array, targets: Targets, tile: Tile) -> jax.Array:
     """Sets the label's value. Unlike `jnp.put_along_axis`, this gathers no sharded positions."""
-
+    if tile.axis < array.ndim - 1:
+        # Across pixels the comparison is vectorised, and a scatter would miss the cache.
+        labels, at_label = (jnp.expand_dims(each, tile.axis) for each in (targets.labels, at_label))
+        return jnp.where(tile.columns == labels, at_label, array)
     others = tuple(axis for axis in range(array.ndim) if axis != tile.axis)
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=(),

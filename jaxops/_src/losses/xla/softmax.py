@@ -15,7 +15,7 @@ from jaxops._src.losses.windows import Axis, Window
 from jaxops._src.losses.xla import moments, normaliser
 from jaxops._src.losses.xla.moments import Moments
 
-_FEW_LOGITS, _CACHED_LOGITS = 2**16, 2**19
+_FEW_LOGITS, _CACHED_LOGITS = 2**12, 2**19
 
 
 def cross_entropy(

@@ -1,0 +1,62 @@
+// The method that each shape gets, on float32 with the channels last.
+#pragma once
+
+#include "conv/depthwise.h"
+#include "conv/direct.h"
+#include "conv/few_pixels.h"
+#include "conv/merged_taps.h"
+#include "conv/winograd.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+inline void convolve(const Pool& pool, const Convolution& conv, const Operands& operands) {
+  const bool transposed = operands.transposed;
+  if (FewPixels::suits(conv)) {
+    const FewPixels few(pool, conv);
+    return transposed ? few.convolve_transposed(operands) : few.convolve(operands);
+  }
+  if (winograd::suits(conv) && winograd::convolve(pool, conv, operands)) return;
+  if (!transposed && MergedTaps::suits(conv)) {
+    const MergedTaps merged(pool, conv, operands.source);
+    return direct_conv(pool, merged.conv,
+                       {false, merged.image(), operands.kernel, operands.epilogue},
+                       Sweep::forward(merged.conv));
+  }
+  Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
+    const auto sliding = [&](auto width) { depthwise_conv<width>(pool, conv, operands, sweep); };
+    const auto narrow = [&](auto width) { narrow_conv<width>(pool, conv, operands, sweep); };
+    if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups<kNarrow>(conv, narrow)) return;
+    direct_conv(pool, conv, operands, sweep);
+  });
+}
+
+// These methods add to their result, so it is float32.
+inline void sum_kernel_gradient(const Pool& pool, const Convolution& conv, const float* image,
+                                const float* features, float* sums) {
+  if (winograd::suits(conv) && winograd::kernel_gradient(pool, conv, image, features, sums)) return;
+  if (MergedTaps::suits(conv)) {
+    const MergedTaps merged(pool, conv, image);
+    return direct_kernel_gradient(pool, merged.conv, Sweep::forward(merged.conv), merged.image(),
+                                  features, sums);
+  }
+  const Sweep sweep = Sweep::forward(conv);
+  const auto sliding = [&](auto width) {
+    depthwise_kernel_gradient<width>(pool, conv, sweep, image, features, sums);
+  };
+  const auto narrow = [&](auto width) {
+    narrow_kernel_gradient<width>(pool, conv, sweep, image, features, sums);
+  };
+  if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups<kNarrowInGradient>(conv, narrow))
+    return;
+  direct_kernel_gradient(pool, conv, sweep, image, features, sums);
+}
+
+inline void kernel_gradient(const Pool& pool, const Convolution& conv, const float* image,
+                            const float* features, Reals out) {
+  if (FewPixels::suits(conv)) return FewPixels(pool, conv).kernel_gradient(image, features, out);
+  const Narrowed result(out, conv.weights());
+  sum_kernel_gradient(pool, conv, image, features, result.data());
+  result.round(pool);
+}
+
+}  // namespace jaxops::JAXOPS_ISA

@@ -1,0 +1,136 @@
+// Products whose left side has so few rows that packing the right side would cost more than the
+// product. Each reads or writes its large matrix once, in the order in which that lies in memory.
+#pragma once
+
+#include "math/half.h"
+
+namespace jaxops::JAXOPS_ISA {
+
+// The few rows, and where the results of each go.
+struct ThinRows {
+  const float* const* left;
+  int64_t count;
+  float* out;
+  const int64_t* offsets;
+};
+
+// With few rows, waiting for the weights takes as long as seven more rows would.
+inline int thin_workers(const Pool& pool, int64_t weights, int64_t rows) {
+  return pool.workers_for(1.0 * weights * (rows + 7));
+}
+
+// Some columns of a matrix: `runs` runs of `width` columns, whose starts are `run_stride` apart.
+// Their results are interleaved, a whole vector of each run in turn, as a cell wants its gates.
+struct ThinColumns {
+  int64_t width, runs = 1, run_stride = 0;
+};
+
+template <int Depth, int Vectors, class T>
+JAXOPS_INLINE void add_thin_tile(const ThinRows& rows, int64_t k, const T* right, int64_t stride,
+                                 int64_t lanes, int64_t column, int64_t step) {
+  Vec weights[Depth][Vectors];
+  JAXOPS_UNROLL for (int d = 0; d < Depth; ++d) {
+    JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) {
+      weights[d][v] = load(right + d * stride + v * kLanes, lanes);
+    }
+  }
+  for (int64_t i = 0; i < rows.count; ++i) {
+    const float* left = rows.left[i] + k;
+    float* out = rows.out + rows.offsets[i] + column;
+    Vec sums[Vectors] = {};
+    JAXOPS_UNROLL for (int d = 0; d < Depth; ++d) {
+      const Vec factor = in_register(splat(left[d]));
+      JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += factor * weights[d][v];
+    }
+    JAXOPS_UNROLL for (int v = 0; v < Vectors; ++v) {
+      store(out + v * step, load(out + v * step) + sums[v]);
+    }
+  }
+}
+
+// out[i][n] += the sum over k in `depth` of left[i][k] * right[k * stride + n].
+inline void add_thin_product(ThinRows rows, Range depth, Reals right, int64_t stride,
+                             ThinColumns columns) {
+  constexpr int kVectors = 2, kDepth = kRegisters / 4;
+  const int64_t step = columns.runs * kLanes;
+  const bool far = stride >= 2048;  // Such a matrix is not in L2, and prefetching pays.
+  right.visit([&](const auto* matrix) {
+    const auto sweep = [&](auto height, int64_t k) JAXOPS_LAMBDA {
+      for (int64_t run = 0; run < columns.runs; ++run) {
+        const auto* line = matrix + k * stride + run * columns.run_stride;
+        int64_t n = 0, at = run * kLanes;
+        for (; n + kVectors * kLanes <= columns.width;
+             n += kVectors * kLanes, at += kVectors * step) {
+          for (int d = 0; far && d < height; ++d) {
+            for (size_t v = 0; v < kVectors * kLanes; v += 64 / sizeof *line)
+              prefetch(line + n, (height + d) * stride + v);
+          }
+          add_thin_tile<height, kVectors>(rows, k, line + n, stride, kLanes, at, step);
+        }
+        for (; n < columns.width; n += kLanes, at += step)
+          add_thin_tile<height, 1>(rows, k, line + n, stride, columns.width - n, at, step);
+      }
+    };
+    int64_t k = depth.begin;
+    for (; k + kDepth <= depth.end; k += kDepth) sweep(std::integral_constant<int, kDepth>{}, k);
+    for (; k < depth.end; ++k) sweep(std::integral_constant<int, 1>{}, k);
+  });
+}
+
+// out[i][n] = the sum over k below `depth` of left[i][k] * right[n * depth + k], for n in `lines`.
+inline void thin_dot_products(ThinRows rows, int64_t depth, Reals right, Range lines) {
+  constexpr int kLines = 4, kRows = kRegisters / 8;
+  right.visit([&](const auto* matrix) {
+    const auto tile = [&](auto height, int64_t row, int64_t first) JAXOPS_LAMBDA {
+      constexpr int kHeight = height;
+      int64_t n[kLines];  // Past the end, the last line is taken again.
+      JAXOPS_UNROLL for (int j = 0; j < kLines; ++j) n[j] = std::min(first + j, lines.end - 1);
+      Vec sums[kHeight][kLines] = {};
+      const auto add = [&](int64_t k, int64_t lanes) JAXOPS_LAMBDA {
+        add_outer_product(
+            sums, [&](int i) { return load(rows.left[row + i] + k, lanes); },
+            [&](int j) { return load(matrix + n[j] * depth + k, lanes); });
+      };
+      int64_t k = 0;
+      for (; k + kLanes <= depth; k += kLanes) add(k, kLanes);
+      if (k < depth) add(k, depth - k);
+      JAXOPS_UNROLL for (int i = 0; i < kHeight; ++i) {
+        float* out = rows.out + rows.offsets[row + i];
+        JAXOPS_UNROLL for (int j = 0; j < kLines; ++j) out[n[j]] = sum_of_lanes(sums[i][j]);
+      }
+    };
+    for (int64_t n = lines.begin; n < lines.end; n += kLines) {
+      int64_t i = 0;
+      for (; i + kRows <= rows.count; i += kRows) tile(std::integral_constant<int, kRows>{}, i, n);
+      for (; i < rows.count; ++i) tile(std::integral_constant<int, 1>{}, i, n);
+    }
+  });
+}
+
+// out[m * width + n] = the sum over i below `terms` of left[i][m] * right[i][n], for m in `lines`.
+inline void thin_outer_sum(const float* const* left, const float* const* right, int64_t terms,
+                           Range lines, int64_t width, Reals out) {
+  constexpr int kVectors = 8;
+  out.visit([&](auto* matrix) {
+    const auto tile = [&](auto vectors, int64_t m, int64_t n, int64_t lanes) JAXOPS_LAMBDA {
+      constexpr int kCount = vectors;
+      Vec sums[kCount] = {};
+      for (int64_t i = 0; i < terms; ++i) {
+        JAXOPS_UNROLL for (int v = 0; v < kCount; ++v) {
+          sums[v] += left[i][m] * load(right[i] + n + v * kLanes, lanes);
+        }
+      }
+      JAXOPS_UNROLL for (int v = 0; v < kCount; ++v) {
+        store(matrix + m * width + n + v * kLanes, sums[v], lanes);
+      }
+    };
+    for (int64_t m = lines.begin; m < lines.end; ++m) {
+      int64_t n = 0;
+      for (; n + kVectors * kLanes <= width; n += kVectors * kLanes)
+        tile(std::integral_constant<int, kVectors>{}, m, n, kLanes);
+      for (; n < width; n += kLanes) tile(std::integral_constant<int, 1>{}, m, n, width - n);
+    }
+  });
+}
+
+}  // namespace jaxops::JAXOPS_ISA
