@@ -12,7 +12,7 @@ RUNNER_TESTS := -m "native and not slow" -k "not one_trip" \
 	tests/conv/test_values.py tests/losses/test_softmax.py tests/rnn/test_values.py
 
 .PHONY: help demo test test-isas test-sanitizers test-aarch64 test-accelerators test-slow \
-	test-accelerators-newest wheel test-notebooks test-installs lint notebooks benchmark gpu torch
+	test-accelerators-newest wheel test-notebooks test-installs lint docs notebooks benchmark gpu torch
 .PRECIOUS: .venv/with-%
 
 help:
@@ -74,6 +74,9 @@ lint: .venv/with-lint ## ruff on all code, mypy on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/with-docs ## the manual, the API reference and the notebooks, as a site in build/docs
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
 
 notebooks: .venv/with-examples .venv/with-notebooks .venv/with-torch ## open them in JupyterLab
 	$(BIN)/pip install -q jupyterlab
