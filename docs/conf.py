@@ -1,0 +1,51 @@
+"""Sphinx's settings for the site that `make docs` builds. It needs no network."""
+
+import re
+
+import jaxops
+
+project = "jaxops"
+release = jaxops.__version__
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_copybutton"]
+exclude_patterns = ["**/.ipynb_checkpoints"]
+
+html_theme = "furo"
+html_title = f"jaxops {release}"
+html_show_copyright = False
+html_copy_source = False
+copybutton_exclude = ".gp, .go"  # the prompts and the output of a docstring's example
+
+myst_heading_anchors = 3
+nb_execution_mode = "off"  # show the outputs that are stored
+
+default_role = "py:obj"  # in a docstring, `text` is code, and a link if it is a public name
+autodoc_default_options = {"members": True, "special-members": "__call__"}
+autodoc_member_order = "bysource"
+autodoc_class_signature = "separated"  # the metaclass of a Flax module hides its signature
+autodoc_typehints = "none"  # `ArrayLike` would expand to eight types; the docstrings give shapes
+autodoc_preserve_defaults = True
+autodoc_inherit_docstrings = False
+napoleon_use_ivar = True
+toc_object_entries_show_parents = "hide"
+
+
+def rebase_readme_links(app, path, parent, text):
+    """The README's links start at the repository's root, but it is included in docs/."""
+    text[0] = re.sub(r"\]\((?!https?:|#|notebooks)", "](../", text[0])
+
+
+def rebase_notebook_links(app, name, text):
+    """Sphinx reads only docs/, so it finds the notebooks through the symlink docs/notebooks."""
+    text[0] = text[0].replace("](../notebooks", "](notebooks")
+
+
+def show_formulas_as_code(app, kind, name, value, options, lines):
+    """Docstrings indent a formula as Markdown does, where reStructuredText needs `::` too."""
+    text = "\n".join(lines)
+    lines[:] = re.sub(r"^(\S.*)(?<!::)\n\n(?=    )", r"\1\n\n::\n\n", text, flags=re.M).split("\n")
+
+
+def setup(app):
+    app.connect("include-read", rebase_readme_links)
+    app.connect("source-read", rebase_notebook_links)
+    app.connect("autodoc-process-docstring", show_formulas_as_code, priority=0)
