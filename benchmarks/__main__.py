@@ -6,7 +6,6 @@ import os
 import pathlib
 import re
 import sys
-from typing import Any
 
 # PyTorch needs some of a GPU's memory too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -23,9 +22,10 @@ from benchmarks import (
     streaming,
     timing,
 )
+from benchmarks.records import Results
 from jaxops.__main__ import describe
 
-_FAMILIES: dict[str, Any] = {}
+_FAMILIES: dict[str, dict[str, contenders.Shape]] = {}
 for _module in (rnn, streaming, cells, losses, conv, half, rmsprop):
     _FAMILIES |= _module.FAMILIES if contenders.on_cpu() else _module.GPU_FAMILIES
 _NAMES = ("xla", "bfloat16 state", "float32", "PyTorch", "ORT", "Flax", "optax", "lax")
@@ -59,14 +59,9 @@ def main() -> None:
             row |= {"flops": job.flops, "bytes": job.bytes_moved}
             rows.append(row | {"contenders": timing.measure(job, options.rounds, only)})
 
-    print(machine)
-    print(f"ceilings: {ceilings['flops'] / 1e9:.0f} GFLOP/s, {ceilings['bytes'] / 1e9:.0f} GB/s")
-    for family in dict.fromkeys(row["family"] for row in rows):
-        table = report.family_table([row for row in rows if row["family"] == family], ceilings)
-        print(f"\n### {family}\n\n{table}")
-    print(f"\n### Summary\n\n{report.summary_table(rows)}")
+    results = Results(machine=machine, ceilings=ceilings, rows=rows)
+    print(report.tables(results))
     if options.json:
-        results = {"machine": machine, "ceilings": ceilings, "rows": rows}
         options.json.write_text(json.dumps(results, indent=1))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,16 @@ import jaxops
 from benchmarks import contenders
 from benchmarks.contenders import Job, random
 
+Arrays = tuple[jax.Array, ...]
 
-def lstm(a: Any, b: Any, state: Any, weights: None) -> Any:
+
+def lstm(a: Arrays, b: Arrays, state: Arrays, weights: None) -> Arrays:
     i, f, g, o = map(jnp.add, a, b)
     c = nn.sigmoid(f) * state[1] + nn.sigmoid(i) * jnp.tanh(g)
     return nn.sigmoid(o) * jnp.tanh(c), c
 
 
-def slstm(a: Any, b: Any, state: Any, weights: None) -> Any:
+def slstm(a: Arrays, b: Arrays, state: Arrays, weights: None) -> Arrays:
     (i, f, z, o), (_, c, n, m) = map(jnp.add, a, b), state
     f = nn.log_sigmoid(f) + m
     m = jnp.maximum(f, i)
@@ -29,12 +31,12 @@ def slstm(a: Any, b: Any, state: Any, weights: None) -> Any:
     return nn.sigmoid(o) * c / n, c, n, m
 
 
-def light_gru(a: Any, b: Any, state: Any, weights: None) -> Any:
+def light_gru(a: Arrays, b: Arrays, state: Arrays, weights: None) -> Arrays:
     z = nn.sigmoid(a[0] + b[0])
     return (z * state[0] + (1 - z) * nn.relu(a[1] + b[1]),)
 
 
-def layer_norm_lstm(a: Any, b: Any, state: Any, weights: None) -> Any:
+def layer_norm_lstm(a: Arrays, b: Arrays, state: Arrays, weights: None) -> Arrays:
     i, f, g, o = (nn.standardize(x + y) for x, y in zip(a, b, strict=True))
     c = nn.sigmoid(f) * state[1] + nn.sigmoid(i) * jnp.tanh(g)
     return nn.sigmoid(o) * jnp.tanh(c), c
@@ -46,7 +48,7 @@ _GATES_AND_STATES = {lstm: (4, 2), slstm: (4, 4), light_gru: (2, 1), layer_norm_
 class Cell(NamedTuple):
     """Training, time-major. On a GPU the input product is included, to compare with `rnn`."""
 
-    cell: Callable[..., Any]
+    cell: Callable[[Arrays, Arrays, Arrays, None], Arrays]
     steps: int
     batch: int
     hidden: int
@@ -65,12 +67,12 @@ class Cell(NamedTuple):
             random(n, self.steps, self.batch, n * hidden) for n in (1 if project else gates, 1)
         )
 
-        def ours(x: Any, recurrent: Any, *kernel: Any) -> Any:
+        def ours(x: jax.Array, recurrent: jax.Array, *kernel: jax.Array) -> jax.Array:
             inputs = x @ kernel[0] if kernel else x
             return jaxops.scan_cell(self.cell, inputs, recurrent, first, time_major=True)[0]
 
-        def scan(x: Any, recurrent: Any, *kernel: Any) -> Any:
-            def step(state: Any, a: Any) -> Any:
+        def scan(x: jax.Array, recurrent: jax.Array, *kernel: jax.Array) -> jax.Array:
+            def step(state: Arrays, a: jax.Array) -> tuple[Arrays, jax.Array]:
                 b = state[0].astype(x.dtype) @ recurrent
                 state = self.cell(
                     *(jnp.split(v.astype("float32"), gates, -1) for v in (a, b)), state, None
@@ -79,7 +81,7 @@ class Cell(NamedTuple):
 
             return jax.lax.scan(step, first, x @ kernel[0] if kernel else x)[1]
 
-        def built_in(x: Any, recurrent: Any, kernel: Any) -> Any:
+        def built_in(x: jax.Array, recurrent: jax.Array, kernel: jax.Array) -> jax.Array:
             params = {
                 "layer_0": {"forward": {"input_kernel": kernel, "recurrent_kernel": recurrent}}
             }

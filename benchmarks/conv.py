@@ -2,7 +2,9 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,10 @@ import numpy as np
 
 import jaxops
 from benchmarks import contenders
-from benchmarks.contenders import Contender, Job, random
+from benchmarks.contenders import Array, ArrayFunction, Contender, Job, Result, ToTensor, random
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Conv(NamedTuple):
@@ -36,11 +41,15 @@ class Conv(NamedTuple):
         return jobs(self)
 
 
-def _depthwise(batch: int, size: tuple[int, ...], channels: int, window: int, **more: Any) -> Conv:
+def _depthwise(
+    batch: int, size: tuple[int, ...], channels: int, window: int, **more: object
+) -> Conv:
     return Conv(batch, size, channels, channels, window, groups=channels, **more)
 
 
-def _frames(batch: int, frames: int, inputs: int, outputs: int, window: int, **more: Any) -> Conv:
+def _frames(
+    batch: int, frames: int, inputs: int, outputs: int, window: int, **more: object
+) -> Conv:
     """A chunk of a stream, with the frames before it that its windows need."""
     return Conv(batch, (frames + window - 1,), inputs, outputs, window, valid=True, **more)
 
@@ -177,7 +186,7 @@ def _options(shape: Conv) -> dict[str, int]:
     }
 
 
-def _layer(shape: Conv, implementation: str | None) -> Any:
+def _layer(shape: Conv, implementation: str | None) -> ArrayFunction:
     if implementation == "lax":
         return functools.partial(_lax, shape)
     return functools.partial(
@@ -214,14 +223,16 @@ def _lax(shape: Conv, x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.A
     return getattr(jax.nn, shape.activation)(y) if shape.activation else y
 
 
-def _jax(name: Any, shape: Conv, x: Any, kernel: Any, bias: Any, dy: Any) -> Contender:
+def _jax(
+    name: str | None, shape: Conv, x: Array, kernel: Array, bias: Array, dy: Array | None
+) -> Contender:
     data, weights = ((), ()) if shape.channels_first else ((1,), (0, 1))
     last = (-1, -2)
 
-    def to_ours(array: Any, axes: tuple[int, ...]) -> Any:
+    def to_ours(array: Array, axes: tuple[int, ...]) -> Array:
         return np.ascontiguousarray(np.moveaxis(array, axes, last[: len(axes)]))
 
-    def arrays(result: Any) -> Any:
+    def arrays(result: object) -> list[Array]:
         pairs = zip(jax.tree.leaves(result), (data, data, weights, ()), strict=False)
         return [np.moveaxis(np.asarray(each), last[: len(axes)], axes) for each, axes in pairs]
 
@@ -233,10 +244,10 @@ def _jax(name: Any, shape: Conv, x: Any, kernel: Any, bias: Any, dy: Any) -> Con
     return contenders.from_jax(fun, *args, arrays=arrays)
 
 
-def _in_loop(fun: Any, count: jax.Array, *args: Any) -> Any:
+def _in_loop(fun: Callable[..., Result], count: jax.Array, *args: jax.Array) -> Result:
     """`fun(*args)` in the loop that `scan` compiles to. A traced count keeps it there."""
 
-    def step(index: jax.Array, _: Any) -> Any:
+    def step(index: jax.Array, _: Result) -> Result:
         return fun(*(each + index if each.ndim > 1 else each for each in args))
 
     start = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(fun, *args))
@@ -244,13 +255,21 @@ def _in_loop(fun: Any, count: jax.Array, *args: Any) -> Any:
 
 
 @contenders.needs_torch
-def _torch(torch: Any, tensor: Any, shape: Conv, x: Any, kernel: Any, bias: Any, dy: Any) -> Any:
+def _torch(
+    torch: ModuleType,
+    tensor: ToTensor,
+    shape: Conv,
+    x: Array,
+    kernel: Array,
+    bias: Array,
+    dy: Array | None,
+) -> Contender:
     rank = len(shape.size)
     conv = getattr(torch.nn.functional, f"conv{'_transpose' * shape.transposed}{rank}d")
     layout = {2: torch.channels_last, 3: torch.channels_last_3d}.get(rank, torch.contiguous_format)
     args = [*(tensor(each).to(memory_format=layout) for each in (x, kernel)), tensor(bias)]
 
-    def forward() -> Any:
+    def forward() -> "Tensor":
         if shape.causal:  # As Mamba does it: pad both ends, and drop the outputs past the last.
             padding = (shape.window - 1) * shape.dilation
             y = conv(*args, **_options(shape) | {"padding": padding})[..., :-padding]
@@ -264,7 +283,7 @@ def _torch(torch: Any, tensor: Any, shape: Conv, x: Any, kernel: Any, bias: Any,
         return contenders.from_torch(torch, torch.inference_mode()(lambda: [forward()]))
     cotangent, args = tensor(dy).to(memory_format=layout), [each.requires_grad_() for each in args]
 
-    def train() -> Any:
+    def train() -> tuple["Tensor", ...]:
         y = forward()
         return y, *torch.autograd.grad(y, args, cotangent)
 

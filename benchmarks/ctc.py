@@ -1,15 +1,20 @@
 """The summed CTC loss with its gradient, from logits: jaxops, optax and PyTorch."""
 
 import functools
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxops
 from benchmarks import contenders
-from benchmarks.contenders import Job, random
+from benchmarks.contenders import Array, ArrayFunction, Builder, Contender, Job, ToTensor, random
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Ctc(NamedTuple):
@@ -25,7 +30,7 @@ class Ctc(NamedTuple):
             1, self.classes, (self.rows, self.labels), np.int32
         )
 
-        def train(loss: Any, **options: Any) -> Any:
+        def train(loss: ArrayFunction, **options: str) -> Builder:
             both = jax.value_and_grad(functools.partial(loss, **options))
             return functools.partial(contenders.from_jax, both, logits, labels)
 
@@ -39,19 +44,19 @@ class Ctc(NamedTuple):
         return [Job("train", builders, ("optax", "PyTorch"), 0, 2 * logits.nbytes, tolerance=5e-3)]
 
 
-def _optax_loss(logits: Any, labels: Any) -> Any:
-    loss = contenders.optional("optax").ctc_loss
+def _optax_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    loss = optax.ctc_loss
     return loss(logits, jnp.zeros(logits.shape[:2]), labels, jnp.zeros(labels.shape)).sum()
 
 
 @contenders.needs_torch
-def _torch(torch: Any, tensor: Any, logits: Any, labels: Any) -> Any:
+def _torch(torch: ModuleType, tensor: ToTensor, logits: Array, labels: Array) -> Contender:
     """It gets the time-major layout that it wants."""
     lengths = [[each.shape[1]] * len(labels) for each in (logits, labels)]
     logits = tensor(logits.swapaxes(0, 1)).contiguous().requires_grad_()
     labels = tensor(labels).long()
 
-    def train() -> Any:
+    def train() -> tuple["Tensor", ...]:
         value = torch.nn.functional.ctc_loss(
             logits.log_softmax(2), labels, *lengths, reduction="sum"
         )

@@ -1,15 +1,20 @@
 """The losses of a model's last layer with their gradients, beside optax on dense logits."""
 
 import functools
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxops
 from benchmarks import contenders
-from benchmarks.contenders import Job
+from benchmarks.contenders import Array, ArrayFunction, Builder, Contender, Job, ToTensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class LinearLoss(NamedTuple):
@@ -25,11 +30,9 @@ class LinearLoss(NamedTuple):
         labels = np.where(np.random.default_rng(1).random(self.tokens) < self.ignored, -100, labels)
         options = {"transposed": self.tied, "ignore_index": -100 if self.ignored else None}
 
-        def dense(x: Any, kernel: Any, labels: Any) -> Any:
+        def dense(x: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
             logits = _logits(x, kernel if self.tied else kernel.T)
-            each = _optax().softmax_cross_entropy_with_integer_labels(
-                logits, jnp.maximum(labels, 0)
-            )
+            each = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
             return each.mean(where=labels >= 0)
 
         ours = functools.partial(jaxops.linear_softmax_cross_entropy, **options)
@@ -51,11 +54,11 @@ class LogProbs(NamedTuple):
     def jobs(self) -> list[Job]:
         advantages = contenders.random(2, self.tokens)
 
-        def ours(*args: Any, **options: Any) -> Any:
+        def ours(*args: jax.Array, **options: str) -> jax.Array:
             found = jaxops.linear_log_probs(*args, transposed=True, return_entropy=True, **options)
             return -(advantages * found[0] + found[1]).mean()
 
-        def dense(x: Any, table: Any, labels: Any) -> Any:
+        def dense(x: jax.Array, table: jax.Array, labels: jax.Array) -> jax.Array:
             log_p = jax.nn.log_softmax(_logits(x, table))
             picked = jnp.take_along_axis(log_p, labels[:, None], 1)[:, 0]
             return -(advantages * picked - (jnp.exp(log_p) * log_p).sum(1)).mean()
@@ -72,15 +75,17 @@ class Divergence(NamedTuple):
     dtype: str = "float32"
 
     def jobs(self) -> list[Job]:
-        def dense(*args: Any) -> Any:
+        def dense(*args: jax.Array) -> jax.Array:
             student, teacher = (jax.nn.log_softmax(_logits(*args[at : at + 2])) for at in (0, 2))
-            return _optax().losses.kl_divergence_with_log_targets(student, teacher).mean()
+            return optax.losses.kl_divergence_with_log_targets(student, teacher).mean()
 
         ours = functools.partial(jaxops.linear_kl_divergence, transposed=True)
         return [_job(ours, dense, (*_layer(*self)[:2], *_layer(*self, seed=1)[:2]), products=4)]
 
 
-def _layer(tokens: int, width: int, classes: int, dtype: str, seed: int = 0) -> tuple[Any, ...]:
+def _layer(
+    tokens: int, width: int, classes: int, dtype: str, seed: int = 0
+) -> tuple[jax.Array, ...]:
     """`x`, a table `[V, D]` and labels. They are drawn on the device, as they may be gigabytes."""
     keys = jax.random.split(jax.random.key(seed), 3)
     x = jax.random.normal(keys[0], (tokens, width)).astype(dtype)
@@ -88,31 +93,29 @@ def _layer(tokens: int, width: int, classes: int, dtype: str, seed: int = 0) -> 
     return x, table, jax.random.randint(keys[2], (tokens,), 0, classes)
 
 
-def _job(ours: Any, dense: Any, args: tuple[Any, ...], products: int) -> Job:
+def _job(ours: ArrayFunction, dense: ArrayFunction, args: tuple[Array, ...], products: int) -> Job:
     losses = {"jaxops": ours, "xla": functools.partial(ours, implementation="xla"), "optax": dense}
-    builders: dict[str, Any] = {
+    builders: dict[str, Builder] = {
         name: functools.partial(contenders.from_jax, jax.value_and_grad(loss, (0, 1)), *args)
         for name, loss in losses.items()
     }
     return Job("train", builders, ("optax",), flops=2 * products * len(args[0]) * args[1].size)
 
 
-def _logits(x: Any, table: Any) -> Any:
+def _logits(x: jax.Array, table: jax.Array) -> jax.Array:
     return (x @ table.T).astype(jnp.float32)
 
 
-def _optax() -> Any:
-    return contenders.optional("optax")
-
-
 @contenders.needs_torch
-def _torch(torch: Any, tensor: Any, x: Any, table: Any, labels: Any, tied: bool) -> Any:
+def _torch(
+    torch: ModuleType, tensor: ToTensor, x: Array, table: Array, labels: Array, tied: bool
+) -> Contender | None:
     loss = getattr(torch.nn.functional, "linear_cross_entropy", None)
     if loss is None:
         return None
     args, labels = [tensor(each).requires_grad_() for each in (x, table)], tensor(labels).long()
 
-    def train() -> Any:  # without options, it holds all the logits
+    def train() -> tuple["Tensor", ...]:  # without options, it holds all the logits
         value = loss(*args, labels, options=torch.nn.LinearCrossEntropyOptions())
         return value, *torch.autograd.grad(value, args)
 

@@ -1,17 +1,22 @@
 """The mean cross-entropy with its gradients: jaxops, optax and PyTorch. All the losses' shapes."""
 
 import functools
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxops
 from benchmarks import contenders
-from benchmarks.contenders import Job, random
+from benchmarks.contenders import Array, ArrayFunction, Builder, Contender, Job, ToTensor, random
 from benchmarks.ctc import Ctc
 from benchmarks.last_layer import Divergence, LinearLoss, LogProbs
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Loss(NamedTuple):
@@ -23,7 +28,7 @@ class Loss(NamedTuple):
         logits = random(0, *self.shape, scale=2).astype(self.dtype)
         labels = np.random.default_rng(0).integers(0, classes, (rows, *pixels), np.int32)
 
-        def train(loss: Any, **options: Any) -> Any:
+        def train(loss: ArrayFunction, **options: str) -> Builder:
             both = jax.value_and_grad(functools.partial(loss, axis=1, **options))
             return functools.partial(contenders.from_jax, both, logits, labels)
 
@@ -90,16 +95,16 @@ GPU_FAMILIES = {
 }
 
 
-def _optax_loss(logits: Any, labels: Any, axis: int) -> Any:
-    loss = contenders.optional("optax").softmax_cross_entropy_with_integer_labels
+def _optax_loss(logits: jax.Array, labels: jax.Array, axis: int) -> jax.Array:
+    loss = optax.softmax_cross_entropy_with_integer_labels
     return loss(logits.astype(jnp.float32), labels, axis=axis).mean()
 
 
 @contenders.needs_torch
-def _torch(torch: Any, tensor: Any, logits: Any, labels: Any) -> Any:
+def _torch(torch: ModuleType, tensor: ToTensor, logits: Array, labels: Array) -> Contender:
     logits, labels = tensor(logits).requires_grad_(), tensor(labels).long()
 
-    def train() -> Any:
+    def train() -> tuple["Tensor", ...]:
         value = torch.nn.functional.cross_entropy(logits, labels)
         return value, *torch.autograd.grad(value, logits)
 

@@ -1,17 +1,22 @@
-"""The results as Markdown tables."""
+"""Prints the benchmark's results as Markdown tables."""
 
+import argparse
+import json
+import pathlib
 import statistics
-from typing import Any
 
-Row = dict[str, Any]
+from benchmarks.records import Results, Row, by_family, rival_ratio
 
 
-def rival_ratio(row: Row) -> float | None:
-    """The fastest rival's time over jaxops'."""
-    ratios = [
-        row["contenders"][name]["ratio"] for name in row["rivals"] if name in row["contenders"]
+def tables(results: Results) -> str:
+    ceilings = results["ceilings"]
+    parts = [
+        f"{results['machine']}\n"
+        f"ceilings: {ceilings['flops'] / 1e9:.0f} GFLOP/s, {ceilings['bytes'] / 1e9:.0f} GB/s"
     ]
-    return min(ratios, default=None)
+    for family, rows in by_family(results["rows"]).items():
+        parts += [f"### {family}", family_table(rows, ceilings)]
+    return "\n\n".join([*parts, "### Summary", summary_table(results["rows"])])
 
 
 def family_table(rows: list[Row], ceilings: dict[str, float]) -> str:
@@ -67,3 +72,13 @@ def _figure(value: float) -> str:
 def _markdown(lines: list[list[str]]) -> str:
     lines = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", type=pathlib.Path, help="a file that --json wrote")
+    print(tables(json.loads(parser.parse_args().results.read_bytes())))
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,8 @@
 
 import functools
 import time
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import optax
 
 import jaxops
 from benchmarks import contenders
-from benchmarks.contenders import Contender, Job, random
+from benchmarks.contenders import Array, Contender, Job, ToTensor, random
 
 _RATE, _DECAY, _MOMENTUM, _EPS = 0.01, 0.99, 0.9, 1e-5
 
@@ -31,7 +32,7 @@ def jobs(shape: Optimizer) -> list[Job]:
         [random(seed + index, shape.side, shape.side) for index in range(shape.arrays)]
         for seed in (0, shape.arrays)
     )
-    options: Any = {"decay": _DECAY, "momentum": _MOMENTUM, "eps": _EPS, "centered": True}
+    options = {"decay": _DECAY, "momentum": _MOMENTUM, "eps": _EPS, "centered": True}
     optimizers = {
         "jaxops": jaxops.rmsprop(_RATE, **options),
         "bfloat16 state": jaxops.rmsprop(_RATE, state_dtype=jnp.bfloat16, **options),
@@ -45,8 +46,12 @@ def jobs(shape: Optimizer) -> list[Job]:
     return [Job("step", dict(builders), ("optax", "PyTorch"), bytes_moved=moved, tolerance=1e-3)]
 
 
-def _jax(optimizer: Any, params: Any, grads: Any) -> Contender:
-    def step(params: Any, state: Any, grads: Any) -> Any:
+def _jax(
+    optimizer: optax.GradientTransformation, params: list[Array], grads: list[Array]
+) -> Contender:
+    def step(
+        params: optax.Params, state: optax.OptState, grads: optax.Updates
+    ) -> tuple[optax.Params, optax.OptState]:
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
@@ -55,7 +60,7 @@ def _jax(optimizer: Any, params: Any, grads: Any) -> Contender:
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*held, grads).compile()
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
 
-    def run() -> Any:
+    def run() -> list[Array]:
         held[:] = jax.block_until_ready(compiled(*held, grads))
         return held[0]
 
@@ -63,7 +68,9 @@ def _jax(optimizer: Any, params: Any, grads: Any) -> Contender:
 
 
 @contenders.needs_torch
-def _torch(torch: Any, tensor: Any, params: Any, grads: Any) -> Contender:
+def _torch(
+    torch: ModuleType, tensor: ToTensor, params: list[Array], grads: list[Array]
+) -> Contender:
     tensors = [tensor(each) for each in params]
     for each, grad in zip(tensors, grads, strict=True):
         each.grad = tensor(grad)

@@ -2,14 +2,22 @@
 
 import functools
 import os
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
 import jaxops
 from benchmarks import contenders
-from benchmarks.contenders import Contender, Job, random
+from benchmarks.contenders import Array, ArrayFunction, Contender, Job, ToTensor, random
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Weights = dict[str, Array]
+Params = dict[str, dict[str, Weights]]  # by layer, and then by direction
+Variables = dict[str, "Variables | Array"]  # Flax's tree
 
 
 class Rnn(NamedTuple):
@@ -67,7 +75,7 @@ GPU_FAMILIES = {
 }
 
 
-def random_params(config: jaxops.RnnConfig, dtype: str) -> Any:
+def random_params(config: jaxops.RnnConfig, dtype: str) -> Params:
     scale = 0.5 * config.hidden_size**-0.5
     return jax.tree.map(
         lambda each: random(each.size, *each.shape, scale=scale).astype(dtype),
@@ -96,9 +104,8 @@ def jobs(shape: Rnn) -> list[Job]:
             "Flax": functools.partial(_flax, *data),
             "PyTorch": functools.partial(_torch, *data),
         }
-        if (
-            shape.dtype == "bfloat16" and not contenders.on_cpu()
-        ):  # cuDNN is often faster in float16
+        # cuDNN is often faster in float16.
+        if shape.dtype == "bfloat16" and not contenders.on_cpu():
             halves = jax.tree.map(lambda a: a.astype("f2") if a.dtype == x.dtype else a, data[1:])
             builders["PyTorch float16"] = functools.partial(_torch, config, *halves)
         rivals, tolerance = ("PyTorch", "PyTorch float16"), 1e-4 if x.itemsize == 4 else 3e-2
@@ -111,7 +118,9 @@ def jobs(shape: Rnn) -> list[Job]:
     return [job(False), job(True)]
 
 
-def _from_jax(run: Any, params: Any, x: Any, dy: Any) -> Contender:
+def _from_jax(
+    run: ArrayFunction, params: Params | Variables, x: Array, dy: Array | None
+) -> Contender:
     """All gradients are computed; those compared are `y` and `dx`, whose layouts are shared."""
     if dy is None:
         return contenders.from_jax(run, params, x)
@@ -119,24 +128,31 @@ def _from_jax(run: Any, params: Any, x: Any, dy: Any) -> Contender:
     return contenders.from_jax(train, dy, params, x, arrays=lambda out: [out[0], out[1][1]])
 
 
-def _jaxops(name: Any, config: Any, params: Any, x: Any, lengths: Any, dy: Any) -> Contender:
-    def run(params: Any, x: Any) -> Any:
-        return jaxops.rnn(config, params, x, lengths=lengths, time_major=True, implementation=name)[
-            0
-        ]
+def _jaxops(
+    name: str | None,
+    config: jaxops.RnnConfig,
+    params: Params,
+    x: Array,
+    lengths: Array | None,
+    dy: Array | None,
+) -> Contender:
+    def run(params: Params, x: jax.Array) -> jax.Array:
+        y, _ = jaxops.rnn(config, params, x, lengths=lengths, time_major=True, implementation=name)
+        return y
 
     return _from_jax(run, params, x, dy)
 
 
-def _flax(config: Any, params: Any, x: Any, lengths: Any, dy: Any) -> Contender | None:
-    linen = contenders.optional("flax") and contenders.optional("flax.linen")
-    if linen is None:
-        return None
+def _flax(
+    config: jaxops.RnnConfig, params: Params, x: Array, lengths: Array | None, dy: Array | None
+) -> Contender:
+    from flax import linen  # The tests import this module's shapes where Flax may not load.
+
     cell = {"lstm": linen.OptimizedLSTMCell, "gru": linen.GRUCell, "tanh": linen.SimpleCell}
     names = {"lstm": "ifgo", "gru": "rzn", "tanh": [""]}[config.cell]
 
-    def converted(weights: Any) -> Any:
-        found: Any = {}
+    def converted(weights: Weights) -> Variables:
+        found: dict[str, Weights] = {}
         parts = {name: np.split(each, len(names), -1) for name, each in weights.items()}
         for at, gate in enumerate(names):
             w, r, bw, br = (parts[f"{side}_{kind}"][at] for kind, side in _PARTS)
@@ -147,8 +163,8 @@ def _flax(config: Any, params: Any, x: Any, lengths: Any, dy: Any) -> Contender 
                 found[("h" if config.cell == "lstm" else "i") + gate]["bias"] = bw + br
         return {"params": {"cell": found}}
 
-    def run(variables: Any, x: Any) -> Any:
-        def one(name: str) -> Any:
+    def run(variables: Variables, x: jax.Array) -> jax.Array:
+        def one(name: str) -> jax.Array:
             options = {"time_major": True, "reverse": name == "reverse", "keep_order": True}
             layer = linen.RNN(cell[config.cell](config.hidden_size), **options)
             return layer.apply(variables[name], x, seq_lengths=lengths)
@@ -163,7 +179,15 @@ _PARTS = [(kind, side) for kind in ("kernel", "bias") for side in ("input", "rec
 
 
 @contenders.needs_torch
-def _torch(torch: Any, tensor: Any, config: Any, params: Any, x: Any, lengths: Any, dy: Any) -> Any:
+def _torch(
+    torch: ModuleType,
+    tensor: ToTensor,
+    config: jaxops.RnnConfig,
+    params: Params,
+    x: Array,
+    lengths: Array | None,
+    dy: Array | None,
+) -> Contender:
     kind = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU, "tanh": torch.nn.RNN}[config.cell]
     module = kind(config.input_size, config.hidden_size, bidirectional=config.bidirectional)
     weights = jaxops.interop.rnn_to_torch(config, params)
@@ -171,7 +195,7 @@ def _torch(torch: Any, tensor: Any, config: Any, params: Any, x: Any, lengths: A
     x, packing = tensor(x).requires_grad_(dy is not None), torch.nn.utils.rnn
     module.to(x.device, x.dtype).train(dy is not None)
 
-    def forward() -> Any:
+    def forward() -> "Tensor":
         if lengths is None:
             return module(x)[0]
         return packing.pad_packed_sequence(module(packing.pack_padded_sequence(x, lengths))[0])[0]
@@ -180,7 +204,7 @@ def _torch(torch: Any, tensor: Any, config: Any, params: Any, x: Any, lengths: A
         return contenders.from_torch(torch, torch.inference_mode()(lambda: [forward()]))
     cotangent = tensor(dy)
 
-    def train() -> Any:
+    def train() -> tuple["Tensor", ...]:
         y = forward()
         return y, torch.autograd.grad(y, [x, *module.parameters()], cotangent)[0]
 
@@ -188,7 +212,12 @@ def _torch(torch: Any, tensor: Any, config: Any, params: Any, x: Any, lengths: A
 
 
 def onnx_runtime(
-    config: Any, params: Any, x: Any, lengths: Any, state: Any = None, spin: bool = True
+    config: jaxops.RnnConfig,
+    params: Params,
+    x: Array,
+    lengths: Array | None,
+    state: jaxops.RnnState | None = None,
+    spin: bool = True,
 ) -> Contender | None:
     """With a `state`, it returns the final one too. Its idle threads `spin`, or else sleep."""
     runtime, onnx = contenders.optional("onnxruntime"), contenders.optional("onnx")

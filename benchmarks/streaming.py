@@ -1,7 +1,8 @@
 """A few steps of an RNN from a given state: alone beside ONNX Runtime, in a scan beside Flax."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,9 @@ from flax import nnx
 import jaxops
 from benchmarks import contenders, rnn
 from benchmarks.contenders import Contender, Job, random
+
+State = jaxops.RnnState | jax.Array | tuple[jax.Array, jax.Array]  # ours, or one of Flax's
+Carry = tuple[State, jax.Array]  # with the last output
 
 
 class Steps(NamedTuple):
@@ -59,21 +63,23 @@ class Rollout(NamedTuple):
         graph, variables = nnx.split(module)
         x, dy = (random(seed, self.steps, self.batch, self.hidden) for seed in (0, 1))
 
-        def ours(params: Any, carry: Any, x: Any) -> Any:
+        def ours(params: rnn.Params, carry: State, x: jax.Array) -> Carry:
             return jaxops.rnn_step(config, params, x, carry)[::-1]
 
-        def flax(variables: Any, carry: Any, x: Any) -> Any:
+        def flax(variables: nnx.State, carry: State, x: jax.Array) -> Carry:
             return nnx.merge(graph, variables)(carry, x)
 
-        def build(step: Any, weights: Any, start: Any, train: bool) -> Contender:
-            def scan(weights: Any, x: Any) -> Any:
-                def body(carry: Any, x: Any) -> Any:
+        def build(
+            step: Callable[..., Carry], weights: object, start: Callable[[int], State], train: bool
+        ) -> Contender:
+            def scan(weights: object, x: jax.Array) -> jax.Array:
+                def body(carry: Carry, x: jax.Array) -> tuple[Carry, jax.Array]:
                     carry = step(weights, carry[0], x + carry[1])
                     return carry, carry[1]
 
                 return jax.lax.scan(body, (start(x.shape[1]), jnp.zeros_like(x[0])), x)[1]
 
-            def run(weights: Any, x: Any) -> Any:
+            def run(weights: object, x: jax.Array) -> jax.Array:
                 if not self.mapped:
                     return scan(weights, x)
                 return jax.vmap(scan, (None, 1), 1)(weights, x[:, :, None])[:, :, 0]
@@ -83,7 +89,7 @@ class Rollout(NamedTuple):
             both = contenders.with_gradients(run)
             return contenders.from_jax(both, dy, weights, x, arrays=lambda out: [out[0], out[1][1]])
 
-        def flax_start(rows: int) -> Any:
+        def flax_start(rows: int) -> State:
             zeros = jnp.zeros((rows, self.hidden))
             return (zeros, zeros) if self.cell == "lstm" else zeros
 

@@ -2,14 +2,15 @@
 
 import statistics
 import time
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import contenders
-from benchmarks.contenders import Contender, Job
+from benchmarks.contenders import Contender, Job, ToTensor
+from benchmarks.records import Figures
 
 _PAUSE = 0.08  # seconds: the last contender's threads keep spinning for a while
 _TURN = 0.06  # seconds of calls in one turn
@@ -17,7 +18,7 @@ _SLOW = 1.0  # seconds: a contender this slow gets one turn, of one call
 _TF32 = 3e-2  # the tolerance on accelerators, whose default products keep 10 bits or fewer
 
 
-def measure(job: Job, rounds: int, only: set[str] | None) -> dict[str, Any]:
+def measure(job: Job, rounds: int, only: set[str] | None) -> dict[str, Figures]:
     """Each contender's median time, and its median ratio to jaxops' time in the same round."""
     asked = [name for name in job.builders if not only or {name, name.split()[0]} & only]
     built = {name: job.builders[name]() for name in asked}
@@ -58,7 +59,7 @@ def ceilings() -> dict[str, float]:
 
 
 @contenders.needs_torch
-def _torch_product(torch: Any, tensor: Any, matrix: np.ndarray) -> Contender:
+def _torch_product(torch: ModuleType, tensor: ToTensor, matrix: np.ndarray) -> Contender:
     operand = tensor(matrix)
     return contenders.from_torch(torch, lambda: operand @ operand)
 
