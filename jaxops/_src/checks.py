@@ -3,15 +3,15 @@
 import math
 import numbers
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 
-def as_array(name: str, value: Any) -> jax.Array:
+def as_array(name: str, value: object) -> jax.Array:
     """Converts an array, a NumPy array or nested lists, naming the argument on failure."""
     if isinstance(value, jax.Array):
         return value
@@ -26,9 +26,10 @@ def as_array(name: str, value: Any) -> jax.Array:
         ) from None
 
 
-def as_float_array(name: str, value: Any) -> jax.Array:
+def as_float_array(name: str, value: object) -> jax.Array:
     """As `as_array`, for an argument that must be floating point."""
     array = as_array(name, value)
+    # A list such as `[1, 2]` is taken for floats. An array of integers is more likely a mistake.
     if isinstance(value, list | tuple) and jnp.issubdtype(array.dtype, jnp.integer):
         return array.astype(float)
     if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
@@ -39,22 +40,24 @@ def as_float_array(name: str, value: Any) -> jax.Array:
     return array
 
 
-def as_index_array(name: str, value: Any) -> jax.Array:
+def as_index_array(name: str, value: object) -> jax.Array:
     """As `as_array`, but 64-bit integers that JAX would wrap to 32 bits saturate instead."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
         value = np.clip(value, limits.min, limits.max)
     array = as_array(name, value)
+    # An empty list has no integer in it to show its type, and would come out as floats.
     return array.astype(int) if isinstance(value, list | tuple) and array.size == 0 else array
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Raises unless `value` is one of `choices`."""
+    # The type is checked first, since `==` on an array would give an array.
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-def as_int(name: str, value: Any, minimum: int | None = None) -> int:
+def as_int(name: str, value: object, minimum: int | None = None) -> int:
     """Returns a static integer option."""
     value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -64,7 +67,7 @@ def as_int(name: str, value: Any, minimum: int | None = None) -> int:
     return int(value)
 
 
-def as_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+def as_float(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     """Returns a static, finite option in `[low, high]`."""
     value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -75,14 +78,14 @@ def as_float(name: str, value: Any, low: float = -math.inf, high: float = math.i
     return float(value)
 
 
-def as_bool(name: str, value: Any) -> bool:
+def as_bool(name: str, value: object) -> bool:
     """Returns a static flag."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {_describe(value)}")
     return bool(value)
 
 
-def as_precision(value: Any) -> lax.Precision | None:
+def as_precision(value: object) -> lax.Precision | None:
     """Resolves `precision=`, or else `jax.default_matmul_precision`, to one `lax.Precision`.
 
     Backward passes are traced after the caller's context has ended, so it is read here, once.
@@ -102,24 +105,26 @@ def as_precision(value: Any) -> lax.Precision | None:
         ) from None
 
 
-def accumulator_dtype(*dtypes: Any) -> np.dtype:
+def accumulator_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype of sums: float32, or float64 if any input is."""
     wide = any(np.dtype(dtype) == np.float64 for dtype in dtypes)
     return np.dtype(np.float64 if wide else np.float32)
 
 
-def common_dtype(*dtypes: Any) -> np.dtype:
+def common_dtype(*dtypes: DTypeLike) -> np.dtype:
     """Promotes float dtypes, whatever `jax.numpy_dtype_promotion` is set to."""
     distinct = {np.dtype(dtype) for dtype in dtypes}
     return distinct.pop() if len(distinct) == 1 else accumulator_dtype(*distinct)
 
 
-def _unwrapped(value: Any) -> Any:
-    concrete = isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer)
-    return value.item() if concrete and value.ndim == 0 else value
+def _unwrapped(value: object) -> object:
+    """The Python number in a scalar array whose value is known. Anything else is returned as is."""
+    if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
+        return value.item() if value.ndim == 0 else value
+    return value
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, jax.core.Tracer):
         return "a traced value; under jax.jit, close over it or list it in static_argnames"
     return repr(value)

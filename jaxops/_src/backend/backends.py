@@ -24,7 +24,7 @@ class Backend:
         return None
 
     def retired(self, target: Target) -> str | None:
-        """Why its name now means the same as None for the target, or None."""
+        """Why its name is deprecated on this target, and means the same as None; or None."""
         return None
 
 
@@ -43,8 +43,8 @@ class KernelBackend(Backend, abc.ABC):
     def prepare(self, target: Target) -> None:
         """Registers with XLA what the kernels need in order to run.
 
-        Under a sharded `jit` they are traced during compilation, which a program from the
-        persistent cache skips. So this cannot wait until they are traced.
+        This cannot wait until a kernel is traced. Under a sharded `jit`, that happens while XLA
+        compiles, and a program that is found in the persistent cache is not compiled at all.
         """
 
     def only_by_name(self, target: Target) -> str | None:

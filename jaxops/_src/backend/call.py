@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxops._src.backend import tracing
+from jaxops._src.backend import lists
 from jaxops._src.backend.backends import KernelBackend
 from jaxops._src.backend.choice import Choice
+from jaxops._src.backend.lists import Flags, Tangents, Types
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
-from jaxops._src.backend.tracing import Flags, Tangents, Types
 
 # Which arguments will be asked for their gradients. With None, a pass saves no residuals.
 Wanted = Flags | None
@@ -25,17 +25,17 @@ Wanted = Flags | None
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """An `op.Split` with one entry for each array."""
+    """How each array of a call is cut: an `op.Split`, flattened to one entry for each array."""
 
     args: tuple[int | None, ...]
     outputs: tuple[int | None, ...]
     saved: tuple[int | None, ...] = ()
     channel_groups: int | None = None
-    never_gathered: frozenset[tuple[int, int]] = frozenset()  # of an argument's index and an axis
+    never_gathered: frozenset[tuple[int, int]] = frozenset()  # pairs of (argument's index, axis)
 
     @property
     def results(self) -> tuple[int | None, ...]:
-        """Those of the outputs and then of the residuals, in the primitive's order."""
+        """The axes of the outputs and then of the residuals, as the primitive returns them."""
         return self.outputs + self.saved
 
     def largest(self, args: Types) -> int:
@@ -45,7 +45,11 @@ class Axes:
 
 
 class Call(abc.ABC):
-    """A function of flat arguments, with a definition and faster ways to compute it."""
+    """A function of flat arguments, with a definition and faster ways to compute it.
+
+    Its methods are the questions that the rules of primitive.py ask. Those that take `Types` see
+    only the shapes and dtypes of the arguments.
+    """
 
     name: str
     has_backward = False  # whether `backward` may be called
@@ -57,7 +61,7 @@ class Call(abc.ABC):
     @property
     @abc.abstractmethod
     def description(self) -> str:
-        """Tells it from other calls of its name, in the same words in every process."""
+        """A text that identifies the call in any process, for the persistent cache's key."""
 
     @abc.abstractmethod
     def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
@@ -65,7 +69,7 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def result_types(self, wanted: Wanted, args: Types) -> tuple[Types, Types]:
-        """Of the outputs and of the residuals. They do not depend on the implementation."""
+        """The types of the outputs and of the residuals, which all implementations share."""
 
     @abc.abstractmethod
     def choose(self, target: Target, args: Types, backward: bool = False) -> Choice:
@@ -84,7 +88,7 @@ class Call(abc.ABC):
         """The outputs, and the residuals for the gradients that are wanted."""
 
     def run(self, choice: Choice, wanted: Wanted, *args: jax.Array) -> Arrays:
-        """The outputs and then the residuals, under a name that profiles show."""
+        """Runs `forward` under a name that profiles show, and joins its two lists."""
         with jax.named_scope(self.name):
             outputs, saved = self.forward(choice, wanted, args)
         return outputs + saved
@@ -92,24 +96,28 @@ class Call(abc.ABC):
     def backward(
         self, choice: Choice, wanted: Flags, args: Arrays, saved: Arrays, cotangents: Tangents
     ) -> Sequence[jax.Array]:
-        """The gradients that are wanted."""
+        """The gradients of the arguments that are `wanted`, and of no others."""
         raise NotImplementedError(f"{self.name} has no backward pass of its own")
 
     def tangents(self, args: Sequence[jax.Array], tangents: Tangents) -> Sequence[jax.Array]:
         """The tangents of the outputs."""
-        return tracing.partial_jvp(self.reference, args, tangents)[1]
+        return lists.partial_jvp(self.reference, args, tangents)[1]
 
     def is_linear(self, moving: Flags) -> bool:
-        """Whether the first output is linear in these arguments."""
+        """Whether the first output is linear in the arguments that `moving` marks."""
         return False
 
     def example_axes(self, wanted: Wanted, args: Types) -> Axes | None:
-        """The axes that `vmap` may fold its own into, if there are any."""
+        """Where each array holds independent examples, or None if the call has no such axis."""
         return None
 
 
 class Backward(Call):
-    """A call's backward pass. It takes the arguments, the residuals, and the nonzero cotangents."""
+    """A call's backward pass, as a call of its own whose outputs are the wanted gradients.
+
+    Its arguments are the call's arguments, the residuals, and then the cotangents that `nonzero`
+    marks. It saves no residuals itself, so its methods ignore their own `wanted`.
+    """
 
     def __init__(self, call: Call, wanted: Flags, saved_count: int, nonzero: Flags) -> None:
         self.name = f"{call.name}_backward"
@@ -123,11 +131,12 @@ class Backward(Call):
         return f"backward({self._call.description}, {self._wanted}, {self._nonzero})"
 
     def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
-        cotangents = tracing.scatter(args[self._cotangents], self._nonzero)
-        return tracing.partial_vjp(self._call.reference, args[self._args], self._wanted, cotangents)
+        # The residuals are not read, which is what lets primitive.py give them zero tangents.
+        cotangents = lists.scatter(args[self._cotangents], self._nonzero)
+        return lists.partial_vjp(self._call.reference, args[self._args], self._wanted, cotangents)
 
     def result_types(self, wanted: Wanted, args: Types) -> tuple[Types, Types]:
-        return tuple(tracing.select(args[self._args], self._wanted)), ()
+        return tuple(lists.select(args[self._args], self._wanted)), ()
 
     def choose(self, target: Target, args: Types, backward: bool = False) -> Choice:
         if target.devices > 1 and self._reads_sums(args):
@@ -138,12 +147,13 @@ class Backward(Call):
         return () if self._reads_sums(args) else self._call.kernels(target, args[self._args])
 
     def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
-        # A gradient lies as its argument does, so that of an argument which all parts share is a
-        # sum over them. In the same way, all parts share the cotangent of an output that is a sum.
+        # A gradient is cut as its argument is, and a cotangent as its output is. An axis of None
+        # means "shared" for an argument and "summed" for a result, which is just what is needed:
+        # a shared weight's gradient is a sum over the parts, and they all share a sum's cotangent.
         return tuple(
             Axes(
-                args=(*each.args, *each.saved, *tracing.select(each.outputs, self._nonzero)),
-                outputs=tuple(tracing.select(each.args, self._wanted)),
+                args=(*each.args, *each.saved, *lists.select(each.outputs, self._nonzero)),
+                outputs=tuple(lists.select(each.args, self._wanted)),
                 channel_groups=each.channel_groups,
                 never_gathered=each.never_gathered,
             )
@@ -151,7 +161,7 @@ class Backward(Call):
         )
 
     def forward(self, choice: Choice, wanted: Wanted, args: Arrays) -> tuple[Arrays, Arrays]:
-        cotangents = tracing.scatter(args[self._cotangents], self._nonzero)
+        cotangents = lists.scatter(args[self._cotangents], self._nonzero)
         gradients = self._call.backward(
             choice, self._wanted, args[self._args], args[self._saved], cotangents
         )

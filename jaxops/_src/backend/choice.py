@@ -1,4 +1,8 @@
-"""Choosing an implementation: what can be refused at the call, and the rest at lowering."""
+"""Choosing the implementation that runs a pass.
+
+`check_name` and `check_support` run while tracing, so that a mistake is reported from the user's
+own line. `choose` runs at lowering, when the hardware is known.
+"""
 
 import dataclasses
 import sys
@@ -21,12 +25,12 @@ class Choice:
 
     @classmethod
     def xla(cls, target: Target, why: str) -> "Choice":
-        """The implementation that supports every call."""
+        """Chooses "xla", which supports every call."""
         return cls(XLA, target, why)
 
     @property
     def name(self) -> str:
-        """As `implementation=` has it."""
+        """The name by which `implementation=` asks for it."""
         return self.backend.name
 
     def log(self, op_name: str) -> None:
@@ -64,6 +68,7 @@ def choose(
             raise refusal(op.name, requested, reason)
         else:
             return Choice(named.backend, target, "it was asked for", by_name=True)
+    # The last implementation is "xla", which raises no objection, so the loop always breaks.
     passed_over = []
     for each in op.implementations:
         reason = (
@@ -112,6 +117,7 @@ def refusal(op_name: str, name: str, reason: str) -> ValueError:
 def _obstacle(
     implementation: Implementation[Spec, Args], spec: Spec, target: Target, args: Args
 ) -> str | None:
+    """Why an implementation cannot run this call at all, or None."""
     if reason := implementation.backend.unavailable(target):
         return reason
     if lack := implementation.lacks(spec, target, args):

@@ -1,8 +1,8 @@
-"""Running an op: the door from a family's code into the back end.
+"""Running an op: `apply` is how a family's code enters the back end.
 
 A family describes an op with pytrees of arrays (op.py), and JAX's rules work on flat lists of them
-(primitive.py). `apply` flattens the arguments and binds the primitive. `_OpCall` translates each
-later question of the primitive's back into the op's own terms.
+(primitive.py). `apply` flattens the arguments and binds the primitive. Whenever a rule then asks
+something of the call, `_OpCall` rebuilds the pytrees and passes the question on to the op.
 """
 
 import functools
@@ -13,13 +13,13 @@ from typing import Generic, TypeVar
 import jax
 from jax.tree_util import PyTreeDef
 
-from jaxops._src.backend import choice, primitive, sharding, tracing
+from jaxops._src.backend import choice, lists, primitive, sharding
 from jaxops._src.backend.backends import KernelBackend
 from jaxops._src.backend.call import Axes, Call, Wanted
 from jaxops._src.backend.choice import Choice
+from jaxops._src.backend.lists import Flags, Tangents, Types
 from jaxops._src.backend.op import Args, Arrays, Op, ResultAxes, Spec, Split
 from jaxops._src.backend.target import Target
-from jaxops._src.backend.tracing import Flags, Tangents, Types
 
 T = TypeVar("T")
 
@@ -48,7 +48,8 @@ def _bind(
         return op.reference(spec, args), ()
     choice.check_support(op, spec, args, requested)
     flat, tree = jax.tree.flatten(args)
-    wanted = tuple(map(tracing.is_float, flat)) if saving else None
+    # Nobody knows yet which gradients the saved arrays will serve, so they must serve them all.
+    wanted = tuple(map(lists.is_float, flat)) if saving else None
     return primitive.bind(_op_call(op, spec, tree, requested), wanted, flat)
 
 
@@ -94,6 +95,7 @@ class _OpCall(Call, Generic[Spec, Args]):
         nested, flags = self._nested(args), None if wanted is None else self._nested(wanted)
         spec, forward = self._spec_for(choice.target), self._op.named(choice.name).forward
         outputs, saved = forward(spec, choice.target, nested, flags)
+        # Another implementation may run the backward pass, so residuals take the declared dtypes.
         if flags is not None and self._op.residuals:
             pairs = list(zip(saved, self._op.residuals(spec, nested, flags), strict=True))
             assert all(each.shape == declared.shape for each, declared in pairs)
@@ -114,9 +116,9 @@ class _OpCall(Call, Generic[Spec, Args]):
         missing = [want and each is None for want, each in zip(wanted, found, strict=True)]
         if any(missing):
             reference = functools.partial(self._reference, spec)
-            rest = tracing.partial_vjp(reference, args, missing, cotangents)
-            found = tracing.scatter(rest, missing, found)
-        pairs = zip(tracing.select(found, wanted), tracing.select(args, wanted), strict=True)
+            rest = lists.partial_vjp(reference, args, missing, cotangents)
+            found = lists.scatter(rest, missing, found)
+        pairs = zip(lists.select(found, wanted), lists.select(args, wanted), strict=True)
         return [gradient.astype(arg.dtype) for gradient, arg in pairs]
 
     def example_axes(self, wanted: Wanted, args: Types) -> Axes | None:
@@ -126,18 +128,21 @@ class _OpCall(Call, Generic[Spec, Args]):
 
     def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
         if self._op.splits is None:
-            return tuple(tracing.present([self.example_axes(wanted, args)]))
+            return tuple(lists.present([self.example_axes(wanted, args)]))
         flags = self._nested(wanted or [False] * len(args))
         splits = self._op.splits(self._spec, self._nested(args), flags)
         return tuple(self._flat_axes(each, wanted, args) for each in splits)
 
     def _reference(self, spec: Spec, *args: jax.Array) -> Sequence[jax.Array]:
+        """The function that derivatives are taken from."""
         return list((self._op.smooth or self._op.reference)(spec, self._nested(args)))
 
     def _spec_for(self, target: Target) -> Spec:
         return self._op.shard_spec(self._spec, target) if target.is_shard else self._spec
 
     def _flat_axes(self, split: Split[Args], wanted: Wanted, args: Types) -> Axes:
+        """A split with its pytrees and shorthands written out, an entry for each array."""
+
         def per_result(axes: ResultAxes, results: Types) -> tuple[int | None, ...]:
             return axes[: len(results)] if isinstance(axes, tuple) else (axes,) * len(results)
 
@@ -176,7 +181,7 @@ def _op_call(op: Op[Spec, Args], spec: Spec, tree: PyTreeDef, requested: str | N
 
 @functools.lru_cache(maxsize=1024)
 def _result_types(call: Call, wanted: Wanted, args: Types) -> tuple[Types, Types]:
-    """Traces "xla", which supports every call, for no target in particular."""
+    """Finds the types by tracing "xla", which supports every call, for no particular target."""
     forward = functools.partial(call.forward, Choice.xla(Target(), "only shapes matter"), wanted)
     outputs, saved = jax.eval_shape(forward, args)
-    return tracing.types_of(outputs), tracing.types_of(saved)
+    return lists.types_of(outputs), lists.types_of(saved)

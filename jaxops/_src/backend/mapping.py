@@ -1,4 +1,9 @@
-"""`vmap` of a call, as another call: the implementation is mapped, or given one larger batch."""
+"""`vmap` of a call, as another call. There are two ways to do it.
+
+If only arrays of examples are mapped, the mapped axis is *folded* into their batch axis, and the
+implementation runs once on the larger batch. If a weight is mapped too, or the op has no batch
+axis, the implementation itself is *mapped* with `jax.vmap`.
+"""
 
 import abc
 import dataclasses
@@ -9,26 +14,30 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src.backend import tracing
+from jaxops._src.backend import lists
 from jaxops._src.backend.backends import KernelBackend
 from jaxops._src.backend.call import Axes, Call, Wanted
 from jaxops._src.backend.choice import Choice
+from jaxops._src.backend.lists import Flags, MappedAxes, Tangents, Types
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
-from jaxops._src.backend.tracing import Flags, MappedAxes, Tangents, Types
 
 
 def vmap(call: Call, axes: MappedAxes, args: Types) -> "Vmapped":
-    """The call for arguments of which those with axis 0 have a mapped axis in front."""
-    examples = call.example_axes(None, tracing.unmapped(args, axes))
-    if examples is None or args[axes.index(0)].shape[0] == 0:
+    """The mapped call. `axes` is 0 for each argument that has the mapped axis, in front."""
+    examples = call.example_axes(None, lists.unmapped(args, axes))
+    is_empty = args[axes.index(0)].shape[0] == 0  # `_Folded` would divide by this size
+    if examples is None or is_empty:
         return _mapped(call, axes)
-    maps_a_weight = (0, None) in zip(axes, examples.args, strict=True)
+    maps_a_weight = any(
+        mapped is not None and example_axis is None
+        for mapped, example_axis in zip(axes, examples.args, strict=True)
+    )
     return _mapped(call, axes) if maps_a_weight else _folded(call, axes)
 
 
 class Vmapped(Call):
-    """What the two ways share."""
+    """A call whose arguments and results have one more axis than those of the inner call."""
 
     def __init__(self, call: Call, axes: MappedAxes) -> None:
         self.name, self.has_backward = call.name, call.has_backward
@@ -39,7 +48,7 @@ class Vmapped(Call):
         return f"{type(self).__name__}({self._call.description}, {self._axes})"
 
     @abc.abstractmethod
-    def places(self, wanted: Wanted, args: Types) -> tuple[list[int], list[int]]:
+    def result_axes(self, wanted: Wanted, args: Types) -> tuple[list[int], list[int]]:
         """Where each output, and each residual, has the mapped axis."""
 
     @abc.abstractmethod
@@ -51,9 +60,9 @@ class Vmapped(Call):
             shape = (*one.shape[:at], self._size(args), *one.shape[at:])
             return jax.ShapeDtypeStruct(shape, one.dtype)
 
-        outputs, saved = self._call.result_types(wanted, self._of_one(args))
-        in_outputs, in_saved = self.places(wanted, args)
-        return tuple(map(mapped, outputs, in_outputs)), tuple(map(mapped, saved, in_saved))
+        outputs, saved = self._call.result_types(wanted, self._unmapped(args))
+        output_axes, saved_axes = self.result_axes(wanted, args)
+        return tuple(map(mapped, outputs, output_axes)), tuple(map(mapped, saved, saved_axes))
 
     def choose(self, target: Target, args: Types, backward: bool = False) -> Choice:
         return self._call.choose(target, self._inner_types(args), backward)
@@ -62,9 +71,10 @@ class Vmapped(Call):
         return self._call.kernels(target, self._inner_types(args))
 
     def splits(self, wanted: Wanted, args: Types) -> tuple[Axes, ...]:
-        outputs, saved = self.places(wanted, args)
-        inner = self._call.splits(wanted, self._of_one(args))
+        outputs, saved = self.result_axes(wanted, args)
+        inner = self._call.splits(wanted, self._unmapped(args))
         shifted = (self._shifted(each, wanted, args) for each in inner)
+        # Devices can share the mapped axis, as well as whatever the inner call lets them share.
         return Axes(self._axes, tuple(outputs), tuple(saved)), *shifted
 
     def is_linear(self, moving: Flags) -> bool:
@@ -76,7 +86,7 @@ class Vmapped(Call):
         def shift(axis: int | None, mapped: int | None) -> int | None:
             return axis if axis is None or mapped is None or axis < mapped else axis + 1
 
-        outputs, saved = self.places(wanted, args)
+        outputs, saved = self.result_axes(wanted, args)
         pairs = ((at, axis + (self._axes[at] == 0)) for at, axis in inner.never_gathered)
         return dataclasses.replace(
             inner,
@@ -86,18 +96,19 @@ class Vmapped(Call):
             never_gathered=frozenset(pairs),
         )
 
-    def _size(self, args: Sequence[tracing.Shaped]) -> int:
+    def _size(self, args: Sequence[lists.Shaped]) -> int:
+        """The length of the mapped axis."""
         return args[self._axes.index(0)].shape[0]
 
-    def _of_one(self, args: Types) -> Types:
-        return tracing.unmapped(args, self._axes)
+    def _unmapped(self, args: Types) -> Types:
+        return lists.unmapped(args, self._axes)
 
 
 class _Mapped(Vmapped):
     """Maps the implementation, so a kernel runs once for each entry of the mapped axis."""
 
-    def places(self, wanted: Wanted, args: Types) -> tuple[list[int], list[int]]:
-        outputs, saved = self._call.result_types(wanted, self._of_one(args))
+    def result_axes(self, wanted: Wanted, args: Types) -> tuple[list[int], list[int]]:
+        outputs, saved = self._call.result_types(wanted, self._unmapped(args))
         return [0] * len(outputs), [0] * len(saved)
 
     def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
@@ -111,60 +122,63 @@ class _Mapped(Vmapped):
     ) -> Sequence[jax.Array]:
         one = functools.partial(self._call.backward, choice, wanted)
         gradients = jax.vmap(one, (self._axes, 0, 0))(args, saved, cotangents)
-        return tracing.sum_unmapped(gradients, tracing.select(self._axes, wanted))
+        return lists.sum_unmapped(gradients, lists.select(self._axes, wanted))
 
     def _inner_types(self, args: Types) -> Types:
-        return self._of_one(args)
+        return self._unmapped(args)
 
 
 class _Folded(Vmapped):
-    """Merges the mapped axis with that of the examples, and parts the two again in the results.
+    """Merges the mapped axis with that of the examples, and separates them again in the results.
 
     This is done inside each pass, and not around the primitive, because XLA gathers a sharded axis
-    in order to merge another in front of it. A device can merge those of its own shard for nothing.
+    in order to merge another in front of it. Within its own shard, a device merges them for free.
     """
 
-    def places(self, wanted: Wanted, args: Types) -> tuple[list[int], list[int]]:
+    def result_axes(self, wanted: Wanted, args: Types) -> tuple[list[int], list[int]]:
         examples = self._examples(wanted, args)
-        return tracing.present(examples.outputs), tracing.present(examples.saved)
+        return lists.present(examples.outputs), lists.present(examples.saved)
 
     def example_axes(self, wanted: Wanted, args: Types) -> Axes | None:
         return self._shifted(self._examples(wanted, args), wanted, args)
 
     def reference(self, *args: jax.Array) -> Sequence[jax.Array]:
-        return self._parted(self._call.reference(*self._merged(args)), (), None, args)[0]
+        return self._unfolded(self._call.reference(*self._merged(args)), (), None, args)[0]
 
     def tangents(self, args: Sequence[jax.Array], tangents: Tangents) -> Sequence[jax.Array]:
-        merged, dots = tracing.partial_jvp(lambda *xs: self._merged(xs), args, tangents)
-        moving = tracing.are_present(tangents)
-        found = self._call.tangents(merged, tracing.scatter(tracing.select(dots, moving), moving))
-        return self._parted(found, (), None, args)[0]
+        # Merging gives zeros as the tangents of fixed arguments. They are made None again below.
+        merged, dots = lists.partial_jvp(lambda *xs: self._merged(xs), args, tangents)
+        moving = lists.are_present(tangents)
+        found = self._call.tangents(merged, lists.scatter(lists.select(dots, moving), moving))
+        return self._unfolded(found, (), None, args)[0]
 
     def forward(self, choice: Choice, wanted: Wanted, args: Arrays) -> tuple[Arrays, Arrays]:
-        return self._parted(*self._call.forward(choice, wanted, self._merged(args)), wanted, args)
+        return self._unfolded(*self._call.forward(choice, wanted, self._merged(args)), wanted, args)
 
     def backward(
         self, choice: Choice, wanted: Flags, args: Arrays, saved: Arrays, cotangents: Tangents
     ) -> Sequence[jax.Array]:
-        in_outputs, in_saved = self.places(wanted, tracing.types_of(args))
-        pairs = zip(cotangents, in_outputs, strict=True)
+        output_axes, saved_axes = self.result_axes(wanted, lists.types_of(args))
+        pairs = zip(cotangents, output_axes, strict=True)
         cotangents = [None if each is None else _merge(each, at) for each, at in pairs]
-        saved = tuple(map(_merge, saved, in_saved))
+        saved = tuple(map(_merge, saved, saved_axes))
         found = self._call.backward(choice, wanted, self._merged(args), saved, cotangents)
         # Merging is linear, and its transpose gives each gradient the shape of its argument.
-        return tracing.partial_vjp(
-            lambda *xs: self._merged(xs), args, wanted, tracing.scatter(found, wanted)
+        return lists.partial_vjp(
+            lambda *xs: self._merged(xs), args, wanted, lists.scatter(found, wanted)
         )
 
     def _inner_types(self, args: Types) -> Types:
-        return tracing.types_of(jax.eval_shape(self._merged, args))
+        return lists.types_of(jax.eval_shape(self._merged, args))
 
     def _examples(self, wanted: Wanted, args: Types) -> Axes:
-        examples = self._call.example_axes(wanted, self._of_one(args))
+        examples = self._call.example_axes(wanted, self._unmapped(args))
         assert examples
         return examples
 
     def _merged(self, args: Sequence[jax.Array]) -> Arrays:
+        """The inner call's arguments. Examples that are not mapped are repeated for each entry."""
+
         def merged(arg: jax.Array, axis: int | None, at: int | None) -> jax.Array:
             if at is None:
                 return arg
@@ -172,25 +186,28 @@ class _Folded(Vmapped):
                 arg = jnp.broadcast_to(arg, (self._size(args), *arg.shape))
             return _merge(jnp.moveaxis(arg, 0, at), at)
 
-        examples = self._examples(None, tracing.types_of(args))
+        examples = self._examples(None, lists.types_of(args))
         return tuple(map(merged, args, self._axes, examples.args))
 
-    def _parted(
+    def _unfolded(
         self,
         outputs: Sequence[jax.Array],
         saved: Arrays,
         wanted: Wanted,
         args: Sequence[jax.Array],
     ) -> tuple[Arrays, Arrays]:
-        def parted(array: jax.Array, at: int) -> jax.Array:
+        """The inner call's results, each with its axis of examples split in two again."""
+
+        def unfold(array: jax.Array, at: int) -> jax.Array:
             shape, size = array.shape, self._size(args)
             return array.reshape(*shape[:at], size, shape[at] // size, *shape[at + 1 :])
 
-        in_outputs, in_saved = self.places(wanted, tracing.types_of(args))
-        return tuple(map(parted, outputs, in_outputs)), tuple(map(parted, saved, in_saved))
+        output_axes, saved_axes = self.result_axes(wanted, lists.types_of(args))
+        return tuple(map(unfold, outputs, output_axes)), tuple(map(unfold, saved, saved_axes))
 
 
 def _merge(array: jax.Array, at: int) -> jax.Array:
+    """Makes one axis of `at` and the next."""
     return lax.collapse(array, at, at + 2)
 
 

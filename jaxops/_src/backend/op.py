@@ -1,6 +1,10 @@
 """What a family hands to the back end: an op, and its implementations.
 
 Both are generic in `Spec`, the frozen description of a call, and `Args`, a pytree of its arrays.
+
+`Args` also serves for any tree of that structure with something else in place of each array: a bool
+in `wanted`, an axis in a `Split`, a gradient or None. Python's types cannot say "the same tuple
+with other leaves", so families build those with the named tuple's `_make`, which takes any.
 """
 
 import dataclasses
@@ -19,6 +23,7 @@ Arrays = tuple[jax.Array, ...]
 Cotangents = Sequence[jax.Array | None]  # one per output, and None where it is zero
 # An axis for each result, or one for them all. Entries beyond the last result are not read.
 ResultAxes = tuple[int | None, ...] | int | None
+# A reason why an implementation should not take a call, or None if there is none.
 Objection = Callable[[Spec, Target, Args], str | None]
 
 
@@ -38,9 +43,9 @@ class Implementation(Generic[Spec, Args]):
             because the two passes may be lowered for different targets.
         backward: `(spec, target, args, wanted, saved, cotangents) -> gradients`, shaped like
             `args`. The reference supplies any wanted gradient that is left None.
-        lacks: What this call needs that is not supported. It is also asked at the call, with
-            the default `Target()`, and should then object only to what no target could do,
-            with however few of the examples.
+        lacks: What this call needs that is not supported. So that errors come early, it is also
+            asked while tracing, with the default `Target()`. It should then object only to what
+            could not run on any hardware, even for a small shard of the examples.
         slower: Why this should not be the default for the call.
         slower_backward: The same, for the backward pass alone.
 
@@ -70,8 +75,9 @@ class Split(Generic[Args]):
             forward pass formed early: the backward pass that scales it is left to "xla".
         channel_groups: None if the axis holds examples, which can be cut anywhere. For channels,
             the number of equal groups that must each stay whole.
-        never_gathered: A weight that is sharded over the same devices as the examples is gathered,
-            as in FSDP. This names the axis of any argument for which "xla" should run instead.
+        never_gathered: For each argument, an axis that is too costly to gather, or None. If it is
+            sharded, "xla" runs and leaves it so. Any other weight that is sharded over the same
+            devices as the examples is gathered for the kernel, as in FSDP.
     """
 
     args: Args

@@ -7,14 +7,15 @@ long after JAX has lowered it. So a pass is lowered both ways, and XLA keeps one
     took_kernel, *results = stand_in(*args)
     return select(took_kernel, results, xla(*args))
 
-XLA propagates shardings through the "xla" side much as it would without the other. Then it asks
-`_Pass.__call__` what to put in place of the stand-in. If the arrays are sharded in a way that the
-op can be split, and a kernel is the fastest for the shards, the answer is that kernel and a sum
-over the devices for each result that needs one. Otherwise it is zeros. Either way `took_kernel` is
-a constant, so XLA removes the `select`, and the side that lost as dead code. A `cond` would not do:
-XLA never removes one that holds a collective.
+1. XLA propagates shardings through the "xla" side, much as it would without the stand-in.
+2. It calls `_Pass.__call__` with those shardings, to ask what should replace the stand-in.
+3. If the op can be split as its arrays are sharded, and a kernel is the fastest for the shards, the
+   answer is True and that kernel, with a sum over the devices for each result that needs one.
+   Otherwise it is False and zeros.
+4. Either way `took_kernel` is now a constant. XLA removes the `select`, and then the side that
+   lost, as dead code. A `cond` would not do: XLA never removes one that holds a collective.
 
-Explicit axes take the same road, because every family hands them to the compiler for its call.
+Explicit axes are handled here too, since every family makes them automatic for its call.
 """
 
 import dataclasses
@@ -28,24 +29,25 @@ from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
 from jax.interpreters import mlir
 
-from jaxops._src.backend import choice, stand_in, tracing
+from jaxops._src.backend import choice, rules, stand_in
 from jaxops._src.backend.backends import XLA
 from jaxops._src.backend.call import Axes, Call, Wanted
 from jaxops._src.backend.choice import Choice
+from jaxops._src.backend.lists import Types
 from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.rules import Values
 from jaxops._src.backend.shards import Operand, Sharing, Tiles
 from jaxops._src.backend.stand_in import Devices, Replacement
 from jaxops._src.backend.target import Target
-from jaxops._src.backend.tracing import Types, Values
 
-_FLAG = jax.ShapeDtypeStruct((), np.dtype(bool))
+_FLAG = jax.ShapeDtypeStruct((), np.dtype(bool))  # the type of `took_kernel`
 
 
 def applies(ctx: mlir.LoweringRuleContext, call: Call, wanted: Wanted, target: Target) -> bool:
     """Whether a pass may be spread over devices, and some kernel could run on its shards."""
     if target.devices == 1:
         return False
-    args = tracing.aval_types(ctx.avals_in)
+    args = rules.aval_types(ctx.avals_in)
     return bool(call.kernels(target, args) and call.splits(wanted, args) and Devices.of(ctx))
 
 
@@ -56,8 +58,8 @@ def lower(
     wanted: Wanted,
     target: Target,
 ) -> Values:
-    """Lowers a pass both ways."""
-    args, results = tracing.aval_types(ctx.avals_in), tracing.aval_types(ctx.avals_out)
+    """Lowers the stand-in, the "xla" side, and the `select` between them."""
+    args, results = rules.aval_types(ctx.avals_in), rules.aval_types(ctx.avals_out)
     kernels = call.kernels(target, args)
     for each in kernels:
         each.prepare(target)
@@ -70,30 +72,33 @@ def lower(
         from_xla = call.run(Choice.xla(target, "it is the fallback"), wanted, *given)
         return tuple(map(functools.partial(lax.select, took_kernel), from_kernel, from_xla))
 
-    both = ctx.replace(avals_in=tracing.plain_avals((*args, _FLAG, *results)))
-    chosen = tracing.lower(either, both, [*values, *found])
+    both = ctx.replace(avals_in=rules.plain_avals((*args, _FLAG, *results)))
+    chosen = rules.lower(either, both, [*values, *found])
     ctx.set_tokens_out(both.tokens_out)
     return chosen
 
 
 def _sharding_rule(splits: Sequence[Axes], args: Types, results: Types) -> SdyShardingRule:
-    """Tells XLA that the results have their examples where the largest argument has.
+    """Tells XLA that the results have their examples sharded as the largest argument has.
 
-    XLA learns the rest from the "xla" side. Any more would pull shardings away from those that
-    suit that side, which costs gathers if it is the one that stays.
+    Axes with the same name in a rule are sharded alike. XLA learns the rest from the "xla" side. A
+    fuller rule would pull shardings away from those that suit that side, which costs gathers if it
+    is the one that stays.
     """
     types = args + results
+    # At first every axis has a name of its own, which ties it to nothing.
     names = [[f"array{at}_{axis}" for axis in range(each.ndim)] for at, each in enumerate(types)]
     for index, split in enumerate(splits):
         if split.channel_groups is not None:
             continue
         largest = split.largest(args)
         for at, axis in enumerate(split.args + split.results):
-            # Where a `never_gathered` axis is sharded, "xla" moves the examples instead. Its sums
-            # for each example are then not sharded as the argument is, and should stay so.
-            is_residual = at >= len(args) + len(split.outputs)
-            stays = split.never_gathered and is_residual and types[at].shape != args[largest].shape
-            if axis is not None and (at == largest or (at >= len(args) and not stays)):
+            is_result, is_residual = at >= len(args), at >= len(args) + len(split.outputs)
+            # Where a `never_gathered` axis is sharded, "xla" moves the examples between devices.
+            # Its residuals for each example then end up sharded unlike the argument, and tying
+            # the two would move them back.
+            untied = split.never_gathered and is_residual and types[at].shape != args[largest].shape
+            if axis is not None and (at == largest or (is_result and not untied)):
                 names[at][axis] = f"examples{index}"
     mappings = [ArrayMapping(*each) for each in names]
     return SdyShardingRule(tuple(mappings[: len(args)]), (ArrayMapping(), *mappings[len(args) :]))
@@ -117,10 +122,12 @@ class _Pass:
     def __call__(
         self, devices: Devices, arg_tiles: Sequence[Tiles], result_tiles: Sequence[Tiles]
     ) -> Replacement:
+        """What replaces the stand-in, given how XLA would shard its arguments and results."""
         flag_tiles = result_tiles[0]
         splits = self.call.splits(self.wanted, self.args)
         sharing = Sharing.of(splits, self.args + self.results, [*arg_tiles, *result_tiles[1:]])
         on_devices = sharing.unpadded_types()
+        # The first device that has any work chooses between a kernel and "xla" for them all.
         chosen = self._choose(sharing, next(filter(None, on_devices)))
         chosen.log(self.call.name)
         if chosen.backend is XLA:
@@ -150,6 +157,7 @@ class _Pass:
         """The kernel for a shard, or "xla" for the whole."""
         chosen = self.call.choose(self.target.of_shard(sharing.channel_parts), shard)
         if chosen.backend is not XLA:
+            # Repeated work is only slow, so it is allowed to a user who asked for the kernel.
             misfit = sharing.would_gather() or (None if chosen.by_name else sharing.would_repeat())
             if misfit and chosen.by_name:
                 raise choice.refusal(self.call.name, chosen.name, _cannot_split(misfit))
@@ -158,7 +166,10 @@ class _Pass:
         return dataclasses.replace(chosen, why=f"{chosen.why}; shards: {sharing.part_count}")
 
     def _compute(self, sharing: Sharing, real: Types | None, *tiles: jax.Array) -> list[jax.Array]:
-        """One device's tiles of the results, before any sum, from the real part of its tiles."""
+        """One device's tiles of the results, before any sum over devices.
+
+        `real` has the shapes of its arguments without XLA's padding, or is None if it has no work.
+        """
         types = list(map(sharing.tile_type, sharing.results))
         if real is None:
             return [jnp.zeros(each.shape, each.dtype) for each in types]

@@ -1,55 +1,74 @@
-"""The primitive that gives a function fast passes and keeps every JAX transformation.
+"""The JAX primitive that runs an op's fast passes, and still allows every transformation.
 
-`jax.custom_vjp` would give the fast passes, but it loses forward mode, and it must choose them
-before it knows the hardware. So one equation of this primitive stands for one pass of a `Call`.
-Its results are the call's outputs, followed by residuals if its parameter `wanted` says that
-gradients will be asked for. Its rules are these:
+`jax.custom_vjp` would give an op fast forward and backward passes, but it forbids forward mode,
+and it would have to choose an implementation while tracing, before the hardware is known. So a
+pass is one equation of the primitive `jaxops`, which has two parameters:
 
-- Lowering chooses an implementation, now that the target is known, and runs it. Under a sharded
-  `jit`, partitioning.py may run it on each device's shard.
-- The JVP runs the forward pass again, this time with residuals, and gives the tangents to a
-  `LinearMap`. Forward mode evaluates that map as the reference's JVP. Reverse mode transposes it
-  to the fast backward pass, which is again this primitive, so it too can be transformed.
-- Residuals are only a cache, and get zero tangents. That is sound because every derivative of a
-  backward pass comes from the reference, which reads the arguments and never the residuals.
-- `vmap` binds the primitive again with a call from mapping.py. Over examples it becomes one
-  larger batch, and otherwise it maps the implementation.
-- A call that is `untransformed_only` skips all that: both rules transform its reference.
-- Dead code elimination stops a pass from saving residuals that nothing reads.
+- `call` says what to compute (call.py). A call has a *reference* in plain JAX, which can be
+  transformed in any way, and implementations, which are fast but opaque.
+- `wanted` has a bool for each argument: whether its gradient will be asked for. The equation then
+  returns *residuals* after its outputs, for the backward pass to read. With None it returns none.
+
+For an op `f(x, labels)`, these are the equations that JAX ends up with:
+
+    f(x, labels)    y        = jaxops[call=f, wanted=None] x labels
+
+    jax.jvp         y, saved = jaxops[call=f, wanted=(True, False)] x labels
+                    y_dot    = jaxops_tangent x labels saved x_dot
+
+    jax.vjp         y, saved = jaxops[call=f, wanted=(True, False)] x labels
+                    x_bar    = jaxops[call=f_backward, wanted=None] x labels saved y_bar
+
+JAX gets the third from the second, by transposing the equation that is linear in `x_dot`. That
+equation is the primitive of linear.py. Evaluated, it is the JVP of the reference. Transposed, it
+is the fast backward pass. The backward pass is again a `jaxops` equation, so it can itself be
+differentiated, mapped and sharded.
+
+The rules below come in this order:
+
+1. Types: `_result_avals`.
+2. Running: `_lower` chooses an implementation, now that the hardware is known.
+3. Derivatives: `_jvp` writes the second pair of equations above. `_transpose` is only for
+   `jax.linear_transpose`.
+4. `vmap`: `_batch` replaces the call by a mapped one (mapping.py).
+5. Dead code: `_drop_unused` stops a pass from saving residuals that nothing reads.
 """
 
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import cast
 
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxops._src.backend import mapping, partitioning, sharding, tracing
+from jaxops._src.backend import lists, mapping, partitioning, rules, sharding
 from jaxops._src.backend.call import Call, Wanted, backward_of
 from jaxops._src.backend.linear import LinearMap
+from jaxops._src.backend.lists import MappedAxes, Tangents
 from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.rules import Batched, Value, Values
 from jaxops._src.backend.target import target_of
-from jaxops._src.backend.tracing import Batched, MappedAxes, Tangents, Value, Values
 
 
 def bind(call: Call, wanted: Wanted, args: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
-    """Returns the outputs, and the residuals for the gradients that are `wanted`."""
-    count = len(call.result_types(wanted, tracing.types_of(args))[0])
+    """Adds one equation to the program. Returns its outputs, and its residuals."""
+    output_types, _ = call.result_types(wanted, lists.types_of(args))
     results = tuple(_call_p.bind(*args, call=call, wanted=wanted))
-    return results[:count], results[count:]
+    return results[: len(output_types)], results[len(output_types) :]
 
 
 def _result_avals(*avals: ShapedArray, call: Call, wanted: Wanted) -> list[ShapedArray]:
-    outputs, saved = call.result_types(wanted, tracing.types_of(avals))
-    return tracing.avals_like(avals[0], outputs + saved)
+    """The types of the outputs and then of the residuals."""
+    outputs, saved = call.result_types(wanted, lists.types_of(avals))
+    # Inside `shard_map`, dispatch.py has made all arguments vary alike, so any of them will do.
+    return rules.avals_like(avals[0], outputs + saved)
 
 
 def _run_eagerly(*args: jax.Array, call: Call, wanted: Wanted) -> list[jax.Array]:
-    # Only lowering can run a call, so under `jax.disable_jit` this would call itself for ever.
+    """Outside `jit`, compiles the equation by itself, since only `_lower` can run a call."""
+    # Under the user's `jax.disable_jit`, `_compiled` would come straight back here, for ever.
     with jax.disable_jit(False):
         results: list[jax.Array] = _compiled(*args, call=call, wanted=wanted)
     return results
@@ -61,107 +80,140 @@ def _compiled(*args: jax.Array, call: Call, wanted: Wanted) -> list[jax.Array]:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Value, call: Call, wanted: Wanted) -> Values:
-    target, types = target_of(ctx), tracing.aval_types(ctx.avals_in)
+    """Chooses an implementation for the target, and puts its code in place of the equation."""
+    target = target_of(ctx)
     if partitioning.applies(ctx, call, wanted, target):
+        # The choice depends on each device's shard, which XLA has yet to decide.
         return partitioning.lower(ctx, values, call, wanted, target)
-    choice = call.choose(target, types)
+    choice = call.choose(target, rules.aval_types(ctx.avals_in))
     choice.log(call.name)
-    # Such a kernel is one device's code, so it is traced in the same way on any mesh.
+    # A C++ or CUDA kernel is one device's code. Traced under the user's mesh, it would have
+    # reshardings added to it.
     with sharding.without_mesh() if choice.backend.runs_on_shards else contextlib.nullcontext():
-        return tracing.lower(functools.partial(call.run, choice, wanted), ctx, values)
+        return rules.lower(functools.partial(call.run, choice, wanted), ctx, values)
 
 
 def _jvp(
     args: Sequence[jax.Array], given: Sequence[jax.Array | ad.Zero], *, call: Call, wanted: Wanted
 ) -> tuple[Arrays, list[jax.Array | ad.Zero]]:
-    tangents = tracing.zeros_to_none(given)
-    moving = tracing.are_present(tangents)
-    found: Tangents
-    if call.untransformed_only:
-        plain, found = tracing.partial_jvp(call.reference, args, tangents)
-        return tuple(plain), tracing.none_to_zeros(plain, found)
+    """The equation's results, and their tangents. Both modes of differentiation start here."""
+    tangents = rules.zeros_to_none(given)
+    moving = lists.are_present(tangents)  # the arguments that are being differentiated
+
+    if call.untransformed_only:  # the op has asked to be differentiated as plain JAX
+        plain, plain_tangents = lists.partial_jvp(call.reference, args, tangents)
+        return tuple(plain), rules.none_to_zeros(plain, plain_tangents)
+
+    output_tangents: Tangents
     if call.has_backward and any(moving):
-        outputs, residuals = bind(call, moving, args)
-        found = _transposable_tangents(call, args, residuals, tangents, outputs)
-        # This equation must still return the residuals that it promised, for its own `wanted`.
+        # The usual case. A rule cannot tell whether it serves reverse mode or forward mode, so the
+        # forward pass always saves residuals.
+        outputs, for_backward = bind(call, moving, args)
+        output_tangents = _transposable_tangents(call, args, for_backward, tangents, outputs)
+        # The equation may have had residuals of its own, as it does in a second derivative. The
+        # rest of the program expects just those, which may be for other gradients than ours.
         if wanted is None:
             saved: Arrays = ()
+        elif wanted == moving:
+            saved = for_backward
         else:
-            saved = residuals if wanted == moving else bind(call, wanted, args)[1]
+            _, saved = bind(call, wanted, args)
     else:
+        # There is no fast backward pass, as when the call is one itself. The tangents are then
+        # plain JAX, which reverse mode transposes without our help.
         outputs, saved = bind(call, wanted, args)
-        found = call.tangents(args, tangents) if any(moving) else [None] * len(outputs)
-    return outputs + saved, tracing.none_to_zeros(outputs + saved, [*found, *[None] * len(saved)])
+        output_tangents = call.tangents(args, tangents) if any(moving) else [None] * len(outputs)
+
+    # Residuals do depend on the arguments, yet a zero tangent is sound. Only a backward pass reads
+    # them, and its derivative comes from its reference, which starts again from the arguments.
+    saved_tangents = [None] * len(saved)
+    results = outputs + saved
+    return results, rules.none_to_zeros(results, [*output_tangents, *saved_tangents])
 
 
 def _transposable_tangents(
     call: Call, args: Sequence[jax.Array], saved: Arrays, tangents: Tangents, outputs: Arrays
 ) -> Tangents:
-    """The tangents of the outputs, from a linear map whose transpose is the fast backward pass."""
-    moving = tracing.are_present(tangents)
-    floats = [tracing.is_float(each) for each in outputs]
+    """The tangents of the outputs, from a linear map whose transpose is the fast backward pass.
+
+    The map's operands are the arguments, the residuals, and the tangents that are not zero. Its
+    two functions must take every array from those operands. They run after this trace has ended,
+    so a tracer that they closed over would have leaked.
+    """
+    moving = lists.are_present(tangents)
+    floating = [lists.is_float(each) for each in outputs]  # integer outputs have no tangent
     arg_count, saved_count = len(args), len(saved)
+    fixed_count = arg_count + saved_count
 
-    def evaluate(*flat: jax.Array) -> list[jax.Array]:
-        tangents = tracing.scatter(flat[arg_count + saved_count :], moving)
-        return tracing.select(call.tangents(flat[:arg_count], tangents), floats)
+    def evaluate(*operands: jax.Array) -> list[jax.Array]:
+        """Forward mode, which has no use for the residuals."""
+        args, nonzero_tangents = operands[:arg_count], operands[fixed_count:]
+        return lists.select(call.tangents(args, lists.scatter(nonzero_tangents, moving)), floating)
 
-    def transpose(args_and_saved: Sequence[jax.Array], of_floats: Tangents) -> Arrays:
-        cotangents = tracing.scatter(of_floats, floats)
-        backward = backward_of(call, moving, saved_count, tracing.are_present(cotangents))
-        return bind(backward, None, [*args_and_saved, *tracing.present(cotangents)])[0]
+    def transpose(args_and_saved: Sequence[jax.Array], float_cotangents: Tangents) -> Arrays:
+        """Reverse mode. Cotangents that are zero are left out, so that they cost nothing."""
+        cotangents = lists.scatter(float_cotangents, floating)
+        backward = backward_of(call, moving, saved_count, lists.are_present(cotangents))
+        gradients, _ = bind(backward, None, [*args_and_saved, *lists.present(cotangents)])
+        return gradients
 
-    results = tracing.types_of(tracing.select(outputs, floats))
-    linear = LinearMap(evaluate, transpose, arg_count + saved_count, results)
-    return tracing.scatter(linear(*args, *saved, *tracing.present(tangents)), floats)
+    tangent_types = lists.types_of(lists.select(outputs, floating))
+    linear = LinearMap(evaluate, transpose, fixed_count, tangent_types)
+    return lists.scatter(linear(*args, *saved, *lists.present(tangents)), floating)
 
 
 def _transpose(
     cotangents: Sequence[jax.Array | ad.Zero], *args: jax.Array, call: Call, wanted: Wanted
 ) -> Tangents:
-    """For `jax.linear_transpose`. A linear function's transpose is its VJP, at any point."""
+    """`jax.linear_transpose` of a call that is linear, as a plain convolution is in its input."""
+    # In place of each argument that is being transposed, JAX passes only a note of its type.
     moving = tuple(map(ad.is_undefined_primal, args))
     if not call.is_linear(moving):
         raise ValueError(f"this {call.name} is not linear, so it has no transpose; use jax.vjp")
+    # A linear function's transpose is its VJP, which is the same at every point. So take zero.
     point = [ad.zeros_like_aval(arg.aval) if ad.is_undefined_primal(arg) else arg for arg in args]
-    gradients = tracing.partial_vjp(
+    gradients = lists.partial_vjp(
         lambda *xs: bind(call, None, xs)[0], point, moving, [ad.instantiate_zeros(cotangents[0])]
     )
-    return tracing.scatter(gradients, moving)
+    return lists.scatter(gradients, moving)
 
 
 def _batch(args: Sequence[jax.Array], axes: MappedAxes, *, call: Call, wanted: Wanted) -> Batched:
-    if call.untransformed_only:
+    """The results under `vmap`, and where each has the mapped axis."""
+    if call.untransformed_only:  # the op has asked to be mapped as plain JAX
         plain = jax.vmap(call.reference, axes)(*args)
         return plain, [0] * len(plain)
-    types = tracing.types_of(args)
+    types = lists.types_of(args)
     vmapped = mapping.vmap(call, axes, types)
     outputs, saved = bind(vmapped, wanted, args)
-    in_outputs, in_saved = vmapped.places(wanted, types)
-    return outputs + saved, in_outputs + in_saved
+    output_axes, saved_axes = vmapped.result_axes(wanted, types)
+    return outputs + saved, output_axes + saved_axes
 
 
 def _drop_unused(used: list[bool], *rest: object) -> tuple[list[bool], JaxprEqn | None]:
-    """Returns which arguments are still needed, and the equation that remains.
+    """From which results are `used`: which arguments are, and the equation that remains.
 
+    XLA cannot look inside a kernel to remove the work of saving residuals, so it is done here.
     The first pass of `jax.checkpoint` is one that asks for residuals and then reads none.
     """
-    eqn = cast(JaxprEqn, rest[-1])  # newer versions of JAX put another argument before it
+    eqn = rest[-1]  # newer versions of JAX put another argument before it
+    assert isinstance(eqn, JaxprEqn)
     if not any(used):
         return [False] * len(eqn.invars), None
-    types = tracing.aval_types([each.aval for each in eqn.invars])
-    count = len(eqn.params["call"].result_types(eqn.params["wanted"], types)[0])
-    if len(used) > count and not any(used[count:]):
-        eqn = eqn.replace(outvars=eqn.outvars[:count], params={**eqn.params, "wanted": None})
+    call, wanted = eqn.params["call"], eqn.params["wanted"]
+    output_types, _ = call.result_types(wanted, rules.aval_types([v.aval for v in eqn.invars]))
+    outputs, saved_used = eqn.outvars[: len(output_types)], used[len(output_types) :]
+    if saved_used and not any(saved_used):
+        eqn = eqn.replace(outvars=outputs, params={**eqn.params, "wanted": None})
     return [True] * len(eqn.invars), eqn
 
 
 _call_p = Primitive("jaxops")
 _call_p.multiple_results = True
-_call_p.def_impl(_run_eagerly)
 _call_p.def_abstract_eval(_result_avals)
+_call_p.def_impl(_run_eagerly)
 mlir.register_lowering(_call_p, _lower)
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose
-batching.primitive_batchers[_call_p] = tracing.batching_rule(_batch)
+batching.primitive_batchers[_call_p] = rules.batching_rule(_batch)
 partial_eval.dce_rules[_call_p] = _drop_unused

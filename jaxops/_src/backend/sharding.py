@@ -33,7 +33,7 @@ def vary_together(args: T) -> T:
 
 
 def without_mesh() -> AbstractContextManager[None]:
-    """For tracing one device's code. Under the caller's mesh, JAX would add reshardings to it."""
+    """A context for tracing one device's code, to which a mesh would add reshardings."""
     return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
 
 
@@ -54,7 +54,9 @@ def shard_count(array: jax.Array, dimensions: slice) -> int | None:
 def on_automatic_axes(fun: Callable[..., T], args: tuple[object, ...], specs: object) -> T:
     """Returns `fun(*args)`, leaving any explicit mesh axes to the compiler meanwhile.
 
-    `specs` is a pytree prefix of the result, with the `PartitionSpec`s that it is then given.
+    On explicit axes every operation must state how its result is sharded, which the ops' insides
+    do not. So only the result is typed, by `specs`: a pytree prefix of it that holds
+    `PartitionSpec`s.
     """
     sharded = next((each for each in jax.tree.leaves(args) if any(axes_of(each))), None)
     if sharded is None:

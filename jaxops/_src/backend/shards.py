@@ -1,8 +1,13 @@
 """How devices can share a pass, given the shardings that XLA has chosen for its arrays.
 
 This is arithmetic on device numbers alone. A sharding is held as `Tiles`: for each device and each
-axis of the array, which of the axis's equal tiles the device holds. Each of a call's splits cuts
-the work into parts, and a `Sharing` says which part of each split every device computes.
+axis of the array, which of the axis's equal tiles the device holds. A matrix whose rows are sharded
+over the first axis of a 2 x 2 mesh has the tiles
+
+    [[0, 0], [0, 0], [1, 0], [1, 0]]
+
+One column of that, here `[0, 0, 1, 1]`, is a *cut*. Each of a call's splits divides the work into
+*parts* by one such cut, and a `Sharing` says which part of each split every device computes.
 """
 
 import dataclasses
@@ -14,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxops._src.backend.call import Axes
-from jaxops._src.backend.tracing import Types
+from jaxops._src.backend.lists import Types
 
 Indices = NDArray[np.int64]  # [devices]: a tile or a part for each, counted from 0
 Tiles = NDArray[np.int64]  # [devices, axes of the array]
@@ -25,7 +30,7 @@ class Operand:
     """An argument or a result of a pass."""
 
     type: jax.ShapeDtypeStruct  # of the whole array
-    tiles: Tiles  # as XLA would have it
+    tiles: Tiles  # the sharding that XLA proposes
     axes: tuple[int | None, ...]  # for each split: the axis that it cuts here, if any
 
 
@@ -36,7 +41,7 @@ class Sharing:
     splits: tuple[Axes, ...]
     args: tuple[Operand, ...]
     results: tuple[Operand, ...]
-    parts: tuple[Indices, ...]  # for each split
+    parts: tuple[Indices, ...]  # for each split, the part that each device computes
 
     @classmethod
     def of(cls, splits: tuple[Axes, ...], types: Types, tiles: Sequence[Tiles]) -> "Sharing":
@@ -47,6 +52,7 @@ class Sharing:
         parts: list[Indices] = []
         for at, split in enumerate(splits):
             cuts = [each.tiles[:, axis] for each in operands if (axis := each.axes[at]) is not None]
+            # A cut must be independent of those already taken, and keep channel groups whole.
             usable = [
                 cut
                 for cut in cuts
@@ -76,7 +82,7 @@ class Sharing:
         return next((each for each in self.args if not self._suits(each)), None)
 
     def would_repeat(self) -> Operand | None:
-        """A result of which devices would compute more than they keep, other than a sum."""
+        """A result, other than a sum, of which each device would compute more than it keeps."""
         unsummed = (each for each in self.results if not self._is_weight(each))
         return next((each for each in unsummed if not self._suits(each)), None)
 
@@ -106,19 +112,22 @@ class Sharing:
         return [None if no else types[each] for each, no in zip(on_devices, empty, strict=True)]
 
     def summing_groups(self, result: Operand) -> Indices:
-        """`[groups, devices in each]`: those that hold the terms of one tile of a result."""
+        """The devices that must add up their terms of a result: `[groups, devices in each]`."""
         pairs = list(zip(result.axes, self.parts, strict=True))
         kept = [parts for axis, parts in pairs if axis is not None]
         summed = [parts for axis, parts in pairs if axis is None]
         # Devices that compute the same part must be in different groups, or it would count twice.
+        # So they are numbered as copies. Sorting by copy, and then by the tile that a device keeps,
+        # puts the members of each group next to each other.
         copies = np.argsort(np.lexsort(self.parts)) % (len(self.parts[0]) // self.part_count)
         return np.lexsort([*summed, *kept, copies]).reshape(-1, math.prod(map(_count, summed)))
 
     def _is_weight(self, operand: Operand) -> bool:
+        """Whether the examples share this array, as they do a weight or a sum over them."""
         return bool(self._examples_sharing(operand))
 
     def _examples_sharing(self, operand: Operand) -> list[int]:
-        """The splits of examples, all of whose parts use the whole of this array."""
+        """The indices of the splits of examples that do not cut this array."""
         pairs = enumerate(zip(operand.axes, self.splits, strict=True))
         return [at for at, (axis, split) in pairs if axis is None and split.channel_groups is None]
 
@@ -148,6 +157,7 @@ def tile_type(whole: jax.ShapeDtypeStruct, tiles: Tiles) -> jax.ShapeDtypeStruct
 
 
 def _count(indices: Indices) -> int:
+    """How many different tiles or parts a cut has."""
     return int(indices.max()) + 1
 
 

@@ -2,9 +2,9 @@
 
 This is `jax.experimental.custom_partitioning`, without two costs that it would put on programs:
 
-- JAX gives it the program's devices only if tracing saw it, and then forbids a second mesh, and
-  export with an abstract mesh. The callback needs only the devices' numbers. So it is used here
-  during lowering, unseen by tracing, and any devices stand in for the real ones.
+- If tracing sees it, JAX ties the program to its concrete devices. That forbids a second mesh, and
+  export with an abstract mesh. So it is used here during lowering, which tracing never sees. JAX
+  then does not tell it the devices, but the callback needs only their numbers, so any will do.
 - It names its callback by an address, so the program would never be found in the persistent
   compilation cache again. Here it is renamed after what it computes.
 """
@@ -28,11 +28,12 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, Sharding
 from jaxlib.xla_client import Device, OpSharding
 
-from jaxops._src.backend import tracing
+from jaxops._src.backend import rules
+from jaxops._src.backend.lists import FlatFunction, Types
 from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.rules import Values
 from jaxops._src.backend.sharding import without_mesh
 from jaxops._src.backend.shards import Indices, Tiles, tile_type
-from jaxops._src.backend.tracing import FlatFunction, Types, Values
 
 _AXIS = "jaxops_devices"
 _RENAMING = threading.Lock()
@@ -47,16 +48,17 @@ class Devices:
     devices are one group.
     """
 
-    stand_ins: tuple[Device, ...]
+    stand_ins: tuple[Device, ...]  # as many as the program has, but not necessarily the same ones
     groups: tuple[tuple[int, ...], ...]  # each has the program's numbers for its devices
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "Devices | None":
-        """Those of a lowering, or None where the callback cannot be used."""
+        """The devices of a lowering, or None where the callback cannot be used."""
         client, context = ctx.module_context.backend, ctx.module_context.axis_context
         if isinstance(context, mlir.SPMDAxisContext):
             mesh = context.mesh
             manual = [at for at, name in enumerate(mesh.axis_names) if name in context.manual_axes]
+            # With the manual axes in front and flattened, each row is one group.
             numbers = np.arange(mesh.size).reshape(mesh.axis_sizes)
             numbers = np.moveaxis(numbers, manual, range(len(manual)))
             numbers = numbers.reshape(np.prod(numbers.shape[: len(manual)], dtype=int), -1)
@@ -70,7 +72,7 @@ class Devices:
         return cls(stand_ins, tuple(map(tuple, numbers.tolist())))
 
     def pick(self, choices: Sequence[int]) -> jax.Array:
-        """This device's entry, of one for each device of a group."""
+        """Looks up the running device in `choices`, which has an entry for each of a group."""
         table = np.zeros(len(self.stand_ins), np.int32)
         table[np.array(self.groups)] = choices
         return jnp.asarray(table)[lax.axis_index(_AXIS)]
@@ -115,26 +117,26 @@ def lower(
     callback = _Callback(replace, devices, *settings)
     stand_in = custom_partitioning(lambda *_: _zeros(results))
     stand_in.def_partition(callback, decode_shardings=False, sharding_rule=rule)
+    # JAX lowers `custom_partitioning` only in a context that lists devices, so it is given one.
     group = devices.stand_ins[: len(devices.groups[0])]
     module = ctx.module_context.replace(axis_context=mlir.ShardingContext(len(group), group))
     inner = ctx.replace(
-        module_context=module, avals_out=tracing.plain_avals(results), tokens_out=None
+        module_context=module, avals_out=rules.plain_avals(results), tokens_out=None
     )
     with without_mesh():
-        found = tracing.lower(stand_in, inner, values)
-    _rename(
-        cast(mlir.ir.OpView, found[0].owner), module, f"{description} {devices.groups} {settings}"
-    )
+        found = rules.lower(stand_in, inner, values)
+    operation = cast(mlir.ir.OpView, found[0].owner)
+    _rename(operation, module, f"{description} {devices.groups} {settings}")
     return found
 
 
 @dataclasses.dataclass(frozen=True)
 class _Callback:
-    """Speaks JAX's terms for `replace`."""
+    """Translates between `replace`, which uses `Tiles`, and `custom_partitioning`'s shardings."""
 
     replace: Replace
     devices: Devices
-    # A program may be compiled after the `with` block in which it was lowered has ended.
+    # These settings are kept from lowering: XLA may call back after their `with` block has ended.
     enable_x64: bool
     matmul_precision: str | None
 
@@ -163,15 +165,19 @@ class _Callback:
         )
 
     def _tiles(self, array: jax.ShapeDtypeStruct) -> Tiles:
+        """Reads an array's sharding as `Tiles`."""
         count = len(self.devices.groups[0])
         sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
         if not sharding.is_tiled():
             return np.zeros((count, array.ndim), np.int64)
+        # XLA lists the device at each place of a grid. We want the place of each device. The grid
+        # may end in further axes for replicas, which are dropped.
         places = np.argsort(sharding.tile_assignment_devices())
         indices = np.unravel_index(places, sharding.tile_assignment_dimensions())
         return np.stack(indices, 1)[:, : array.ndim]
 
     def _sharding(self, tiles: Tiles, proposed: jax.ShapeDtypeStruct) -> Sharding:
+        """The inverse of `_tiles`. It keeps XLA's own sharding where that has these tiles."""
         if np.array_equal(tiles, self._tiles(proposed)):
             return cast(Sharding, proposed.sharding)
         counts, proto = tiles.max(0) + 1, OpSharding()
@@ -198,6 +204,7 @@ def _rename(operation: mlir.ir.OpView, module: mlir.ModuleContext, description: 
     digest = hashlib.sha256(_source_digest() + description.encode()).hexdigest()
     with _RENAMING:
         # Two calls can have one description, if they differ only in a function of the user's.
+        # So take the first numbered name that is free, or that an equal callback already has.
         for count in itertools.count():
             name = f"jaxops-{digest}-{count}"
             holder = _sharding_callbacks.setdefault(name.encode(), ours)
@@ -209,7 +216,11 @@ def _rename(operation: mlir.ir.OpView, module: mlir.ModuleContext, description: 
 
 @functools.cache
 def _source_digest() -> bytes:
-    """The kernels are not in the program that the cache sees, so their source must be."""
+    """A hash of jaxops's source, which goes into each callback's name.
+
+    The persistent cache sees the program before the callback has put any kernel in it. Without
+    this, it would keep serving the old kernels after jaxops had changed.
+    """
     files = sorted(pathlib.Path(__file__).parents[1].rglob("*"))
     texts = (each.read_bytes() for each in files if each.suffix in (".py", ".cu", ".h"))
     return hashlib.sha256(b"".join(texts)).digest()

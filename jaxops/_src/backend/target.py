@@ -41,7 +41,11 @@ class Target:
         return dataclasses.replace(self, devices=1, is_shard=True, channel_shards=channel_shards)
 
     def operand_dtype(self, dtype: DTypeLike) -> np.dtype:
-        """For matrix products. XLA on a CPU widens half precision at each use, if it can at all."""
+        """The dtype in which to give arrays of `dtype` to a matrix product.
+
+        On a CPU, XLA widens half precision again at each use, if it supports it at all. So there it
+        is widened once, beforehand.
+        """
         return checks.accumulator_dtype(dtype) if self.platform == "cpu" else np.dtype(dtype)
 
 
@@ -51,6 +55,7 @@ def target_of(ctx: mlir.LoweringRuleContext) -> Target:
     platforms = ctx.platforms or module.platforms
     axes = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):  # inside shard_map
+        # The user has already split the work over the manual axes. Only the others count.
         sizes = axes.mesh.shape.items()
         devices = math.prod(size for name, size in sizes if name not in axes.manual_axes)
     else:
@@ -63,6 +68,7 @@ def target_of(ctx: mlir.LoweringRuleContext) -> Target:
 def local_target() -> Target:
     """The target of a call on JAX's default device."""
     client = jax.local_devices()[0].client
+    # The client calls both CUDA and ROCm "gpu", whereas lowering tells them apart.
     platform = "cuda" if "cuda" in client.platform_version.lower() else client.platform
     return Target(platform, gpu=gpu_of(platform, client))
 
@@ -71,7 +77,7 @@ def gpu_of(platform: str, client: Client | None) -> Gpu | None:
     """Describes a client's GPUs, unless they differ: lowering does not say which runs a call."""
     if platform == "cpu":
         return H100 if flag("JAXOPS_CUDA_EMULATE") else None
-    # A client that only describes its devices has no local ones.
+    # A client that only compiles, for GPUs that are not here, has no local devices.
     devices = (client.local_devices() or client.devices()) if client else []
     if platform != "cuda" or not all(hasattr(each, "compute_capability") for each in devices):
         return None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._src.backend import tracing
+from jaxops._src.backend import lists
 from jaxops._src.backend.op import Arrays
 from jaxops._src.losses.spec import Layer, Tiling
 from jaxops._src.losses.tiled import class_tiles, memory, token_tiles
@@ -66,14 +66,14 @@ def early_residuals(layer: Layer, wanted: Layer, wide: jnp.dtype) -> list[jax.Sh
     """The saved gradients. In float16 they would underflow before a loss scale reached them."""
     return [
         jax.ShapeDtypeStruct(each.shape, each.dtype if each.dtype == jnp.bfloat16 else wide)
-        for each in tracing.select(layer, flags(wanted))
+        for each in lists.select(layer, flags(wanted))
     ]
 
 
 def early_gradients(saved: Arrays, wanted: Layer, cotangent: jax.Array) -> Layer:
     """The layer's gradients, from those that were saved."""
     scaled = [each.astype(cotangent.dtype) * cotangent for each in saved]
-    return Layer._make(tracing.scatter(scaled, flags(wanted)))
+    return Layer._make(lists.scatter(scaled, flags(wanted)))
 
 
 def by_tokens(tiling: Tiling, reference: Callable[[Data], Arrays], tokens: Data) -> Arrays:
