@@ -1,6 +1,11 @@
 """Sphinx's settings for the site that `make docs` builds. It needs no network."""
 
+import ast
+import inspect
 import re
+import textwrap
+
+from flax import nnx
 
 import jaxops
 
@@ -21,11 +26,12 @@ nb_execution_mode = "off"  # show the outputs that are stored
 default_role = "py:obj"  # in a docstring, `text` is code, and a link if it is a public name
 autodoc_default_options = {"members": True, "special-members": "__call__"}
 autodoc_member_order = "bysource"
-autodoc_class_signature = "separated"  # the metaclass of a Flax module hides its signature
 autodoc_typehints = "none"  # `ArrayLike` would expand to eight types; the docstrings give shapes
 autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
-napoleon_use_ivar = True
+# Google's style would read the text before a colon in "Returns" as a type.
+napoleon_custom_sections = ["Returns", ("Attributes", "params_style")]
+add_function_parentheses = False
 toc_object_entries_show_parents = "hide"
 
 
@@ -45,7 +51,23 @@ def show_formulas_as_code(app, kind, name, value, options, lines):
     lines[:] = re.sub(r"^(\S.*)(?<!::)\n\n(?=    )", r"\1\n\n::\n\n", text, flags=re.M).split("\n")
 
 
+def show_module_arguments(app, kind, name, value, options, signature, returns):
+    """The metaclass of a Flax module hides its arguments behind `*args, **kwargs`."""
+    if kind == "class" and issubclass(value, nnx.Module):
+        arguments = ast.parse(textwrap.dedent(inspect.getsource(value.__init__))).body[0].args
+        for each in ast.walk(arguments):
+            each.annotation = None
+        return f"({ast.unparse(arguments).removeprefix('self, ')})", None
+
+
+def skip_tuple_fields(app, kind, name, value, skip, options):
+    """A named tuple's docstring describes its fields; their own says only "Alias for field"."""
+    return True if (inspect.getdoc(value) or "").startswith("Alias for field") else None
+
+
 def setup(app):
     app.connect("include-read", rebase_readme_links)
     app.connect("source-read", rebase_notebook_links)
     app.connect("autodoc-process-docstring", show_formulas_as_code, priority=0)
+    app.connect("autodoc-process-signature", show_module_arguments)
+    app.connect("autodoc-skip-member", skip_tuple_fields)

@@ -12,6 +12,7 @@ import pytest
 
 import jaxops
 import jaxops.nnx
+from tests.support import cuda_marks
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,7 +40,13 @@ def test_docstring(name):
     assert runner.tries and not runner.failures
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def with_marks(page):
+    """The how-to in architecture.md launches a CUDA kernel."""
+    marks = cuda_marks() if page.name == "architecture.md" else ()
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES])
 def test_page(page):
     text, namespace = page.read_text(), {"__name__": "__main__"}
     for target in re.findall(r"\]\(([\w./-]+)[)#]", text):
