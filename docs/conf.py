@@ -18,6 +18,7 @@ html_theme = "furo"
 html_title = f"jaxops {release}"
 html_show_copyright = False
 html_copy_source = False
+smartquotes = False  # most quotation marks are those of a Python string
 copybutton_exclude = ".gp, .go"  # the prompts and the output of a docstring's example
 
 myst_heading_anchors = 3
