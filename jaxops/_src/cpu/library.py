@@ -42,8 +42,8 @@ def load() -> Library:
     cap = os.environ.get("JAXOPS_MAX_ISA", "").lower() or _ISAS[-1]
     checks.check_choice("JAXOPS_MAX_ISA", cap, _ISAS)
     checks.check_choice("JAXOPS_HUGE_PAGES", os.environ.get("JAXOPS_HUGE_PAGES") or "1", ("0", "1"))
-    # An editable install spreads the package over two folders. What it built comes before a
-    # library in the checkout, which it does not keep up to date.
+    # An editable install spreads the package over two folders: the checkout, which has cpu/, and
+    # one for what pip built. Look in that one first, since a library in the checkout may be stale.
     folders = sorted(map(pathlib.Path, _src.__path__), key=lambda each: (each / "cpu").is_dir())
     paths = (folder / _FILE for folder in folders)
     path = next(filter(pathlib.Path.is_file, paths), None)
@@ -121,7 +121,10 @@ def call(
     constants: Mapping[str, float],
     vmap_method: str = "sequential",
 ) -> list[jax.Array]:
-    """Runs a kernel, and returns those of its results that are not None."""
+    """Runs a kernel, and returns those of its results that are not None.
+
+    An argument that is None is passed as an empty array. `constants` reach the kernel by name.
+    """
     outputs = jax.ffi.ffi_call("jaxops", list(map(type_of, results)), vmap_method=vmap_method)(
         *(jnp.zeros(0, jnp.float32) if each is None else each for each in arguments),
         kernel=kernel,
@@ -139,6 +142,7 @@ def type_of(result: Result) -> jax.ShapeDtypeStruct:
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...] | None:
+    """The major and minor version of XLA's FFI, read from the header that jaxlib ships."""
     header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
     text = header.read_text(encoding="utf-8") if header.is_file() else ""
     found = re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", text)

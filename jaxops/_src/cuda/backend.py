@@ -13,7 +13,7 @@ class _Cuda(KernelBackend):
     runs_on_shards = True
 
     def absent(self, target: Target) -> str | None:
-        if target.platform == "cpu" and target.gpu:
+        if target.platform == "cpu" and target.gpu:  # a CPU has one only under JAXOPS_CUDA_EMULATE
             return library.load().absent or emulation.absent()
         if target.platform != "cuda":
             return (

@@ -38,6 +38,7 @@ def folder() -> pathlib.Path:
 
 
 def _digest(name: str, content: bytes) -> bytes:
+    """Precedes the content in a file, so that a damaged or misnamed file is noticed."""
     return hashlib.sha256(name.encode() + content).digest()
 
 

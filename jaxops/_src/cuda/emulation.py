@@ -14,7 +14,7 @@ from jaxops._src.cpu import library
 from jaxops._src.cuda import cache
 
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-w", "-s", "-fno-strict-aliasing", "-x", "c++")
-# A GPU faults on a misaligned access, which a CPU would let pass.
+# A GPU faults on a misaligned access, which a CPU would let pass. The sanitizer makes it trap.
 _KERNEL_FLAGS = ("-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
 
 
@@ -34,7 +34,7 @@ def install_driver() -> None:
 
 
 def build(source: str, name: str, gpu: Gpu) -> bytes:
-    """What that driver takes in place of a cubin: a shared library, after its size."""
+    """Compiles what the emulator takes in place of a cubin: a size, and then a shared library."""
     function = f"{{emulator::run<{name}>, {gpu.processors}, {gpu.shared_memory}}}"
     export = f'extern "C" const emulator::Function emulated_{name} = {function};'
     compiled = _compile(f"{source}\n{export}\n", _KERNEL_FLAGS)

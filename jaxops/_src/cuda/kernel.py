@@ -15,7 +15,7 @@ from jaxops._src.cpu import library
 from jaxops._src.cuda import emulation, nvrtc, translate
 
 TYPES = {"float32": 0, "bfloat16": 1, "float16": 2}  # kFloat32 and the rest in device.h
-_REGISTERING = threading.Lock()
+_REGISTERING = threading.Lock()  # `functools.cache` alone would let two threads both register
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +81,7 @@ def launch(
         image = emulation.build(kernel.source, kernel.symbol, target.gpu)
     else:
         image = nvrtc.build(kernel.source, target.gpu.capability).cubin
+    # The launcher loads each kernel once, and finds it again by this key.
     digest = hashlib.sha256(b"%d %b" % (kernel.shared_bytes, image)).digest()
     x, y, z = map(np.int64, (*kernel.grid, 1, 1)[:3])
     unused = jax.ShapeDtypeStruct((0,), jnp.float32)
@@ -91,7 +92,8 @@ def launch(
         input_output_aliases=dict(aliases or {}),
         vmap_method=vmap_method,
     )
-    # Passing another buffer again costs nothing, where making an empty one might cost a launch.
+    # An argument that is None still needs a buffer. Passing another of the arguments again costs
+    # nothing, whereas making an empty array might cost a launch.
     spare = next(a for i, a in enumerate(arguments) if a is not None and i not in (aliases or ()))
     found = call(
         *(spare if each is None else each for each in arguments),
@@ -123,6 +125,7 @@ def lacks_dtype(*dtypes: np.dtype) -> str | None:
 
 
 def _definition(name: str, value: float | tuple[int, ...]) -> str:
+    """A constant, in C++."""
     if isinstance(value, tuple):  # not an array, which device code could not index
         cases = "".join(f"i == {at} ? {int(each)} : " for at, each in enumerate(value))
         return f"constexpr auto {name}(int i) {{ return {cases}0; }}"
@@ -131,11 +134,12 @@ def _definition(name: str, value: float | tuple[int, ...]) -> str:
 
 @functools.cache
 def _register(platform: str) -> None:
-    handle, capsule = library.handle(), jax.ffi.pycapsule
+    handle = library.handle()
     if platform == "cpu":
         emulation.install_driver()
-        jax.ffi.register_ffi_target("jaxops_cuda", capsule(handle.jaxops_cuda_emulated), "cpu")
+        handler = jax.ffi.pycapsule(handle.jaxops_cuda_emulated)
+        jax.ffi.register_ffi_target("jaxops_cuda", handler, "cpu")
     else:
         stages = {"initialize": handle.jaxops_cuda_preload, "execute": handle.jaxops_cuda}
-        bundle = {stage: capsule(handler) for stage, handler in stages.items()}
+        bundle = {stage: jax.ffi.pycapsule(each) for stage, each in stages.items()}
         jax.ffi.register_ffi_target("jaxops_cuda", bundle, "CUDA")

@@ -25,7 +25,7 @@ def absent() -> str | None:
 
 
 def version() -> tuple[int, int]:
-    """Major and minor."""
+    """NVRTC's major and minor version."""
     major, minor = ctypes.c_int(), ctypes.c_int()
     _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
     return major.value, minor.value
@@ -86,6 +86,7 @@ def _call(name: str, *arguments: object) -> int:
 
 @functools.cache
 def _library() -> ctypes.CDLL | str:
+    """The loaded library, or else a message that says how to get it."""
     try:
         from cuda import pathfinder  # here, because importing it takes a tenth of a second
 

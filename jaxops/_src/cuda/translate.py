@@ -21,12 +21,14 @@ _TYPES = {
     "bool": "bool",
 }
 _ROUNDING = {"bfloat16": "rounded_to<kBfloat16>", "float16": "rounded_to<kFloat16>"}
+# Primitives that CUDA's math library has under the same name, with an `f` at the end.
 _LIBRARY = (
     "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc expm1 floor log log1p rsqrt "
     "sin sinh sqrt tan"
 )
 _OPERATORS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+# The C++ for each primitive, in which `{0}` and so on are its operands.
 _FOR_ANY_TYPE = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in (_OPERATORS | _COMPARISONS).items()},
     **dict.fromkeys(("convert_element_type", "copy", "name", "stop_gradient"), "{0}"),
@@ -57,6 +59,7 @@ _FOR_FLOATS = {
     "rem": "fmodf({0}, {1})",
     "tanh": "hyperbolic_tangent({0})",
 }
+# These depend on the equation's parameters or operands, and are written out in `_expression`.
 _WITH_OPTIONS = (
     "bitcast_convert_type",
     "integer_pow",
@@ -65,7 +68,10 @@ _WITH_OPTIONS = (
     "round",
     "select_n",
 )
+# Primitives that only call another jaxpr, which is inlined.
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+
+_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 
 Scalars = Sequence[jax.Array]
 
@@ -100,7 +106,7 @@ def literal(value: object) -> str:
     """A bool, an integer or a float, in C++."""
     number = np.asarray(value).item()
     if isinstance(number, int):
-        return str(number).lower()
+        return str(number).lower()  # a bool is an int too, and C++ spells it in lower case
     with np.errstate(over="ignore"):
         number = float(np.float32(number))
     if math.isfinite(number):
@@ -121,9 +127,6 @@ def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr | None:
     return inner if isinstance(inner, ClosedJaxpr) else ClosedJaxpr(inner, ())
 
 
-_SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
-
-
 def _function(signature: str, lines: list[str]) -> str:
     return "\n  ".join([f"DEVICE {signature} {{", *lines]) + "\n}\n"
 
@@ -137,6 +140,7 @@ def _translate(
     lines: list[str] = []
 
     def declare(dtype: np.dtype, expression: str) -> str:
+        """Adds a line that computes a new variable, and returns its name."""
         if dtype.name not in _TYPES:
             raise UntranslatableError(f"the dtype {dtype}")
         if dtype.name in _ROUNDING:
@@ -169,10 +173,13 @@ def _translate(
 
 
 def _dtype(atom: Var | Literal) -> np.dtype:
-    return np.dtype(atom.aval.dtype)  # type: ignore[attr-defined]
+    assert isinstance(atom.aval, jax.core.ShapedArray)
+    dtype: np.dtype = np.dtype(atom.aval.dtype)
+    return dtype
 
 
 def _expression(equation: JaxprEqn, operands: list[str]) -> str:
+    """The C++ for one equation, given the names of its operands."""
     name, parameters = equation.primitive.name, equation.params
     dtype = _dtype(equation.invars[0]) if operands else None
     floating = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
@@ -180,9 +187,8 @@ def _expression(equation: JaxprEqn, operands: list[str]) -> str:
         return _FOR_ANY_TYPE[name].format(*operands)
     if name in _FOR_FLOATS and floating:
         return _FOR_FLOATS[name].format(*operands)
-    if (
-        name == "bitcast_convert_type" and dtype is not None and dtype.itemsize == 4
-    ):  # as in `signbit`
+    # `jnp.signbit`, for one, reads the bits of a float.
+    if name == "bitcast_convert_type" and dtype is not None and dtype.itemsize == 4:
         bits = f"__float_as_uint({operands[0]})" if floating else operands[0]
         return f"__uint_as_float({bits})" if parameters["new_dtype"] == "float32" else bits
     if name == "polynomial":

@@ -1,8 +1,9 @@
-"""The cross-entropy of whole logits on a kernel that gives loss and gradient in one trip.
+"""The cross-entropy of whole logits, on a kernel that gives loss and gradient in one trip.
 
-For a sum, both passes make the very same call. XLA merges the two, and drops the product with a
-cotangent of 1, so the logits are read once. Yet where the passes are compiled apart, nothing as
-large as the logits is saved between them.
+For a summed loss, the forward pass asks the kernel for a gradient that it then ignores, so that
+both passes make the very same call. XLA merges the two calls, and drops the product with a
+cotangent of 1, so a training step reads the logits once. Saving that gradient would do the same,
+but would hold an array as large as the logits wherever the passes are compiled apart.
 """
 
 import jax.numpy as jnp
@@ -17,8 +18,8 @@ from jaxops._src.losses.xla import moments
 def forward(
     rows: RowPasses, spec: LossSpec, target: Target, args: LogitsArgs, wanted: LogitsArgs | None
 ) -> tuple[Arrays, Arrays]:
-    early = spec.summed and wanted is not None and wanted.logits
-    found, _ = rows.cross_entropy(spec, target, args, args.logits.dtype if early else None)
+    with_gradient = spec.summed and wanted is not None and wanted.logits
+    found, _ = rows.cross_entropy(spec, target, args, args.logits.dtype if with_gradient else None)
     return moments.results(spec, args.targets, found, saves=wanted is not None)
 
 
@@ -33,6 +34,8 @@ def backward(
 ) -> LogitsArgs | None:
     if (cotangent := moments.loss_cotangent(cotangents)) is None:
         return None
+    # The cotangent goes into the weights, or else multiplies the gradient afterwards. Only the
+    # second leaves the call the same as that of the forward pass.
     (logits, targets), afterwards = args, None
     if not spec.summed:
         targets = moments.scaled(targets, cotangent)

@@ -51,7 +51,8 @@ from jaxops._src.losses.xla import lattice, moments
 from jaxops._src.losses.xla import softmax as xla
 
 _TiledSpec = TypeVar("_TiledSpec", LinearSpec, LogProbsSpec, DivergenceSpec)
-_TOKENS = Layer._make([0, None, None])  # where the arrays of a layer have their tokens
+# In the place of each array, these trees hold the axis of its tokens, or None if it has none.
+_TOKENS = Layer._make([0, None, None])
 _LOG_PROBS_TOKENS = LogProbsArgs._make([_TOKENS, 0, 0, None])
 
 
@@ -105,6 +106,7 @@ def _by_positions(spec: LossSpec, args: LogitsArgs, wanted: LogitsArgs) -> list[
 def _linear_by_tokens(
     spec: LinearSpec, args: LinearArgs, wanted: LinearArgs
 ) -> list[Split[LinearArgs]]:
+    """Devices can share the tokens. The outputs are the loss and the two arrays of `aux`."""
     axes, summed = LinearArgs(_TOKENS, Targets._make([0, 0, 0, None])), spec.loss.summed
     outputs = None if summed else 0, 0, 0
     saved = _saved_tokens(spec.tiling, summed, wanted.layer)
@@ -134,7 +136,10 @@ def _classes(tiling: Tiling) -> Layer:
 
 
 def _saved_tokens(tiling: Tiling, summed: bool, wanted: Layer) -> ResultAxes:
-    """Where the residuals have their tokens. Early gradients of the weights are sums over them."""
+    """The axis of the tokens in each residual.
+
+    If the residuals are early gradients, those of the kernel and the bias are sums over the tokens.
+    """
     if not passes.is_early(tiling, summed):
         return 0
     pairs = zip((0, None, None), passes.flags(wanted), strict=True)
@@ -142,7 +147,7 @@ def _saved_tokens(tiling: Tiling, summed: bool, wanted: Layer) -> ResultAxes:
 
 
 def _unsharded(spec: _TiledSpec, target: Target) -> _TiledSpec:
-    """A device's own tokens are not sharded any further."""
+    """The spec for one device's shard, whose tokens and classes are not sharded any further."""
     return dataclasses.replace(spec, tiling=dataclasses.replace(spec.tiling, shards=None))
 
 

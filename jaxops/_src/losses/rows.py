@@ -24,9 +24,10 @@ class CrossEntropyPass(Protocol):
         padding: int = 0,
         disposable: bool = False,
     ) -> tuple[Moments, jax.Array | None]:
-        """The moments, and on request the summed loss's gradient, in that dtype or a wider one.
+        """The moments of each position, and the gradient of the summed loss if it is asked for.
 
-        The last `padding` columns hold no class. `disposable` logits are not used again.
+        `gradient` asks for it by naming a dtype, and the result may be wider. The last `padding`
+        columns hold no class. `disposable` logits are not used again, so they may be overwritten.
         """
 
 
@@ -43,4 +44,4 @@ class RowPasses:
 
     cross_entropy: CrossEntropyPass
     normalise: NormaliserPass
-    for_gpu: bool = False  # it wants aligned rows, and writes the gradient over the logits
+    for_gpu: bool = False  # whether it wants aligned rows, and can overwrite the logits

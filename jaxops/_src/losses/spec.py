@@ -1,4 +1,8 @@
-"""What a loss's implementations are told: of N tokens, V classes, and B rows of T frames."""
+"""What a loss's implementations are told: for each op, a static spec and a tuple of arrays.
+
+In shapes, N counts tokens, D features, V classes, B rows, T frames and L labels. *Wide* means the
+dtype of the sums: float32, or float64 for float64 input.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -55,21 +59,21 @@ class Layer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """What the scratch memory of a call on layers depends on. The counts are of wide floats.
+    """What the scratch memory of a call on layers depends on.
 
-    It describes the call as the user made it. So a pass cuts the same kind of tiles, and saves
-    the same kind of residuals, when it is given only some of the tokens.
+    It describes the call as the user made it, even in a pass that is given only some of the tokens.
+    Every such pass therefore cuts the same kind of tiles, and saves the same kind of residuals.
     """
 
     tokens: int
     width: int  # of all the layers together
     classes: int
-    itemsize: int
+    itemsize: int  # of the wide dtype
     per_logit: int  # how many arrays the size of a tile are held at once
-    per_token: int
-    per_class: int
+    per_token: int  # how many wide numbers are held for each token
+    per_class: int  # and for each class
     wide_kernel: bool  # whether the kernels can be read in place, with no cast
-    bfloat16_bytes: int  # of the kernels
+    bfloat16_bytes: int  # the size of those kernels that are bfloat16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +85,12 @@ class Tiling:
     memory_limit: int | None
     footprint: Footprint
     sparse: bool  # whether the call has a way to say that a token does not count
-    shards: tuple[int, int] | None = None  # of the tokens and of the classes, where types tell
+    # How many ways the tokens and the classes are sharded. None if the compiler will decide.
+    shards: tuple[int, int] | None = None
 
     @property
     def class_axis(self) -> int:
-        """Of a kernel."""
+        """The axis of a kernel that holds the classes."""
         return 0 if self.transposed else 1
 
 

@@ -9,13 +9,17 @@ from jax import lax
 
 
 class Tile(NamedTuple):
-    """All the classes or some of them, along `axis` of the logits. Arrays broadcast to those."""
+    """Which classes lie along `axis` of an array of logits: all of them, or some.
+
+    `columns` and `class_weights` broadcast against those logits.
+    """
 
     axis: int
     classes: int  # V
     columns: jax.Array  # each column's class; -1 if it is padding, or an earlier tile had it
     class_weights: jax.Array | None
-    locate: Callable[[jax.Array], jax.Array]  # a class's column; past the last if it is not here
+    # Gives the column of each label, or an index past the last column if the tile lacks it.
+    locate: Callable[[jax.Array], jax.Array]
     padding: int = 0  # how many of the last columns are padding
     overlaps: bool = False  # whether an earlier tile had some of the columns
 

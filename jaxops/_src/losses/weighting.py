@@ -45,9 +45,11 @@ def weigh(
         bad = ~known & (weight != 0)
         if class_weights is not None:
             label_weight = weight * jnp.where(known & _inside(labels), class_weights[labels], 1)
+        # Without smoothing only the label's class counts, and its weight is already applied.
         if not spec.label_smoothing:
             weight, class_weights = label_weight, None
     counted = weight != 0
+    # This changes no value, but keeps any gradient from the weights of skipped positions.
     weight, label_weight = jnp.where(counted, weight, 0), jnp.where(counted, label_weight, 0)
 
     total = label_weight.sum()
@@ -66,7 +68,11 @@ def mean_factor(total: jax.Array, denominator: jax.Array | None) -> jax.Array:
 def classify(
     labels: jax.Array, classes: int, ignore: int | str | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """Which labels are classes, and which are ignored, with no constant that could wrap round."""
+    """Two masks: which labels are classes, and which are to be ignored.
+
+    The labels keep their dtype, which may be as small as uint8. So they are compared only with
+    constants that fit it: any other would wrap round, and match the wrong label.
+    """
     limits = jnp.iinfo(labels.dtype)
 
     def constant(value: int) -> jax.Array:

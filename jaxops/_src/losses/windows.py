@@ -12,11 +12,16 @@ from jax import lax
 from jaxops._src.backend.target import Target
 
 Carry = TypeVar("Carry")
+Tree = TypeVar("Tree")
 Index = int | jax.Array
 
 
 def slices_bits(target: Target, array: jax.Array) -> bool:
-    """On a CPU, XLA widens a whole bfloat16 array to slice or update it, but not its bits."""
+    """Whether to slice or update this array as uint16.
+
+    On a CPU, XLA would first convert the whole of a bfloat16 array to float32. It does not convert
+    integers.
+    """
     return target.platform == "cpu" and array.dtype == jnp.bfloat16
 
 
@@ -25,7 +30,7 @@ class Window(NamedTuple):
 
     start: Index
     size: int
-    new: jax.Array | None  # [size] bool: not yet seen. None where tiles never overlap
+    new: jax.Array | None  # [size] bool: the places that no earlier tile had; None for all
 
     def take(self, array: jax.Array, axis: int) -> jax.Array:
         """This tile of `array`."""
@@ -37,7 +42,8 @@ class Window(NamedTuple):
         """`take` of `array.reshape(shape)`, without letting XLA widen it all: see `slices_bits`."""
         if not slices_bits(target, array):
             return self.take(array.reshape(shape), axis)
-        # Tied to the loop, or XLA would convert it all beforehand.
+        # The barrier ties the array to this step. XLA would otherwise move the bitcast out of the
+        # loop, where it is a copy of the whole.
         array, start = lax.optimization_barrier((array, self.start))
         bits = lax.bitcast_convert_type(array, jnp.uint16).reshape(shape)
         return lax.bitcast_convert_type(self._replace(start=start).take(bits, axis), array.dtype)
@@ -49,6 +55,11 @@ class Window(NamedTuple):
             others = [each for each in range(array.ndim) if each != axis]
             values = jnp.where(jnp.expand_dims(self.new, others), values, self.take(array, axis))
         return lax.dynamic_update_slice_in_dim(array, values, self.start, axis)
+
+    def put_all(self, arrays: Tree, values: Tree, axis: int) -> Tree:
+        """`put`, for each array of a pytree."""
+        arrays = jax.tree.map(lambda old, new: self.put(old, new, axis), arrays, values)
+        return arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +84,7 @@ class Axis:
         if length <= most:
             return cls(blocks, length, length)
         unit = 128 if most >= 1024 else 8 if most >= 8 else 1  # matrix units like round sizes
+        # Take the fewest tiles that will do, and then the smallest size that covers the axis.
         count = -(-length // (most // unit * unit))
         return cls(blocks, length, -(-length // (count * unit)) * unit)
 
@@ -103,4 +115,5 @@ class Axis:
             new = start + jnp.arange(self.tile, dtype=jnp.int32) >= unseen
             return body(Window(start, self.tile, None if divides else new), carry)
 
-        return lax.fori_loop(jnp.int32(0), jnp.asarray(count, jnp.int32), step, carry)
+        carry = lax.fori_loop(jnp.int32(0), jnp.asarray(count, jnp.int32), step, carry)
+        return carry

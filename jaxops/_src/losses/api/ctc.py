@@ -53,7 +53,7 @@ def ctc_loss(
     choice.check_name(CTC, implementation)
     spec, logits, rows = arguments.check_logits(logits, blank, time_major)
     check_reduction(reduction)
-    return run.loss(
+    loss: jax.Array = run.loss(
         spec,
         reduction,
         checks.as_bool("zero_infinity", zero_infinity),
@@ -63,6 +63,7 @@ def ctc_loss(
         arguments.check_lengths("lengths", lengths, rows),
         arguments.check_lengths("label_lengths", label_lengths, rows),
     )
+    return loss
 
 
 def ctc_greedy_decode(
@@ -86,4 +87,6 @@ def ctc_greedy_decode(
         ([[2, 2, 1, 0, 0, 0]], [3])
     """
     spec, logits, rows = arguments.check_logits(logits, blank, time_major)
-    return run.greedy_decode(spec, logits, arguments.check_lengths("lengths", lengths, rows))
+    lengths = arguments.check_lengths("lengths", lengths, rows)
+    labels, label_lengths = run.greedy_decode(spec, logits, lengths)
+    return labels, label_lengths

@@ -1,7 +1,7 @@
 """The losses of a model's last layer, which never hold all its logits."""
 
 import math
-from typing import Any
+from typing import Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -9,14 +9,42 @@ from jax.typing import ArrayLike
 from jaxops._src import checks
 from jaxops._src.backend import choice
 from jaxops._src.losses import op
+from jaxops._src.losses.api.options import LinearOptions, LogProbsOptions
 from jaxops._src.losses.arguments import linear as arguments
 from jaxops._src.losses.arguments import softmax
+from jaxops._src.losses.run import Loss, LossAux
 from jaxops._src.losses.run import linear as run
 from jaxops._src.losses.spec import DivergenceSpec, LinearSpec, LogProbsSpec
 from jaxops._src.losses.tiled import memory
-from jaxops._src.losses.weighting import Given
 
 
+@overload
+def linear_softmax_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_aux: Literal[False] = ...,
+    **options: Unpack[LinearOptions],
+) -> jax.Array: ...
+@overload
+def linear_softmax_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_aux: Literal[True],
+    **options: Unpack[LinearOptions],
+) -> tuple[jax.Array, LossAux]: ...
+@overload
+def linear_softmax_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_aux: bool,
+    **options: Unpack[LinearOptions],
+) -> Loss: ...
 def linear_softmax_cross_entropy(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -36,7 +64,7 @@ def linear_softmax_cross_entropy(
     denominator: ArrayLike | None = None,
     return_aux: bool = False,
     implementation: str | None = None,
-) -> Any:
+) -> Loss:
     """`softmax_cross_entropy(x @ kernel + bias, labels, ...)`, a tile of logits at a time.
 
     Ignored and zero-weight tokens are skipped, and cost almost no time. The options not listed
@@ -65,16 +93,52 @@ def linear_softmax_cross_entropy(
     choice.check_name(op.LINEAR_CROSS_ENTROPY, implementation)
     layer, shape = arguments.check_layer(x, kernel, bias, transposed)
     loss = softmax.check_spec(1, label_smoothing, z_loss, soft_cap, reduction, return_aux)
-    given = Given._make([labels, weights, class_weights, denominator])
     counting, given = softmax.check_targets(
-        shape, len(shape) - 1, given, ignore_index, reduction, soft=False
+        shape,
+        len(shape) - 1,
+        labels,
+        weights,
+        class_weights,
+        denominator,
+        ignore_index,
+        reduction,
+        soft=False,
     )
     footprint = memory.of_cross_entropy(layer, shape[-1], given.class_weights)
     sparse = any(each is not None for each in (weights, class_weights, ignore_index))
     tiling = arguments.check_tiling(footprint, transposed, precision, memory_limit, sparse)
-    return run.cross_entropy(LinearSpec(tiling, loss), counting, implementation, layer, given)
+    spec = LinearSpec(tiling, loss)
+    result: Loss = run.cross_entropy(spec, counting, implementation, layer, given)
+    return result
 
 
+@overload
+def linear_log_probs(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_entropy: Literal[False] = ...,
+    **options: Unpack[LogProbsOptions],
+) -> jax.Array: ...
+@overload
+def linear_log_probs(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_entropy: Literal[True],
+    **options: Unpack[LogProbsOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def linear_log_probs(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_entropy: bool,
+    **options: Unpack[LogProbsOptions],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 def linear_log_probs(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -89,7 +153,7 @@ def linear_log_probs(
     memory_limit: int | None = None,
     precision: jax.lax.Precision | str | None = None,
     implementation: str | None = None,
-) -> Any:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`log_softmax(cap(x @ kernel + bias) / temperature)` at `labels`, a tile at a time.
 
     DPO, GRPO and top-k distillation are a few lines on the small arrays that this returns. A
@@ -118,10 +182,8 @@ def linear_log_probs(
     """
     choice.check_name(op.LOG_PROBS, implementation)
     layer, shape = arguments.check_layer(x, kernel, bias, transposed)
-    labels, mask = (
-        arguments.check_picked(labels, shape[:-1]),
-        arguments.check_mask(mask, shape[:-1]),
-    )
+    labels = arguments.check_picked(labels, shape[:-1])
+    mask = arguments.check_mask(mask, shape[:-1])
     footprint = memory.of_log_probs(layer, shape[-1], math.prod(labels.shape[len(shape) - 1 :]))
     spec = LogProbsSpec(
         arguments.check_tiling(footprint, transposed, precision, memory_limit, mask is not None),
@@ -129,8 +191,10 @@ def linear_log_probs(
         checks.as_bool("return_entropy", return_entropy),
     )
     temperature = arguments.check_temperature(temperature)
-    results = run.log_probs(spec, implementation, layer, labels, mask, temperature)
-    return results if spec.entropy else results[0]
+    results: tuple[jax.Array, ...] = run.log_probs(
+        spec, implementation, layer, labels, mask, temperature
+    )
+    return (results[0], results[1]) if spec.entropy else results[0]
 
 
 def linear_kl_divergence(
@@ -189,7 +253,7 @@ def linear_kl_divergence(
         checks.as_float("beta", beta, 0, 1),
         summed=reduction != "none",
     )
-    return run.divergence(
+    loss: jax.Array = run.divergence(
         spec,
         reduction == "mean",
         implementation,
@@ -198,3 +262,4 @@ def linear_kl_divergence(
         softmax.check_denominator(denominator, reduction),
         arguments.check_temperature(temperature),
     )
+    return loss

@@ -1,18 +1,43 @@
 """The cross-entropy of logits."""
 
-from typing import Any
+from typing import Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
 
 from jaxops._src import checks
 from jaxops._src.backend import choice
+from jaxops._src.losses.api.options import CrossEntropyOptions
 from jaxops._src.losses.arguments import softmax as arguments
 from jaxops._src.losses.op import CROSS_ENTROPY
+from jaxops._src.losses.run import Loss, LossAux
 from jaxops._src.losses.run import softmax as run
-from jaxops._src.losses.weighting import Given
 
 
+@overload
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_aux: Literal[False] = ...,
+    **options: Unpack[CrossEntropyOptions],
+) -> jax.Array: ...
+@overload
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_aux: Literal[True],
+    **options: Unpack[CrossEntropyOptions],
+) -> tuple[jax.Array, LossAux]: ...
+@overload
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    return_aux: bool,
+    **options: Unpack[CrossEntropyOptions],
+) -> Loss: ...
 def softmax_cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -28,7 +53,7 @@ def softmax_cross_entropy(
     denominator: ArrayLike | None = None,
     return_aux: bool = False,
     implementation: str | None = None,
-) -> Any:
+) -> Loss:
     """Softmax cross-entropy, with PyTorch's numbers wherever it has the option.
 
     With V classes and the target `t = (1 - label_smoothing) * labels + label_smoothing / V`,
@@ -69,11 +94,11 @@ def softmax_cross_entropy(
     choice.check_name(CROSS_ENTROPY, implementation)
     logits, axis = arguments.check_logits(logits, axis)
     spec = arguments.check_spec(axis, label_smoothing, z_loss, soft_cap, reduction, return_aux)
-    given = Given._make([labels, weights, class_weights, denominator])
     counting, given = arguments.check_targets(
-        logits.shape, axis, given, ignore_index, reduction, soft=True
+        logits.shape, axis, labels, weights, class_weights, denominator, ignore_index, reduction
     )
-    return run.cross_entropy(spec, counting, implementation, logits, given)
+    result: Loss = run.cross_entropy(spec, counting, implementation, logits, given)
+    return result
 
 
 def spatial_softmax_with_loss(
@@ -118,11 +143,10 @@ def spatial_softmax_with_loss(
     spec = arguments.check_spec(axis, label_smoothing, 0.0, None, "mean", False)
     labels = checks.as_index_array("labels", labels)
     if labels.shape == logits.shape and ignore_index == -1:
-        ignore_index = None  # only the default, and probabilities have no index to ignore
-    given = Given._make([labels, weights, class_weights, None])
+        ignore_index = None  # the default must not get probability labels refused
     factor = arguments.check_scalar("scale", 1.0 if scale is None else scale)
     counting, given = arguments.check_targets(
-        logits.shape, axis, given, ignore_index, "mean", soft=True
+        logits.shape, axis, labels, weights, class_weights, None, ignore_index, "mean"
     )
     loss = run.cross_entropy(spec, counting, implementation, logits, given)
     return run.probabilities(logits, axis), loss * factor.astype(loss.dtype)

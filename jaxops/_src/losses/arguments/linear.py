@@ -56,10 +56,9 @@ def check_tiling(
 
 def check_temperature(temperature: object) -> jax.Array:
     """A positive scalar, which may be traced."""
-    seen = isinstance(temperature, int | float | np.generic | np.ndarray)
     if (
-        seen
-        and np.ndim(np.asarray(temperature)) == 0
+        isinstance(temperature, int | float | np.generic | np.ndarray)
+        and np.ndim(temperature) == 0
         and checks.as_float("temperature", temperature) <= 0
     ):
         raise ValueError(f"temperature must be positive, got {temperature}")
@@ -67,7 +66,7 @@ def check_temperature(temperature: object) -> jax.Array:
 
 
 def check_picked(labels: object, positions: tuple[int, ...]) -> jax.Array:
-    """One class for each position, or several along one more axis."""
+    """The labels of `linear_log_probs`: one for each position, or several on one more axis."""
     labels = checks.as_index_array("labels", labels)
     if positions not in (labels.shape, labels.shape[:-1]):
         raise ValueError(

@@ -44,12 +44,16 @@ def check_spec(
 def check_targets(
     shape: tuple[int, ...],
     axis: int,
-    given: Given,
+    labels: object,
+    weights: object,
+    class_weights: object,
+    denominator: object,
     ignore_index: object,
     reduction: str,
-    soft: bool,
+    *,
+    soft: bool = True,
 ) -> tuple[Counting, Given]:
-    """Checks a `Given` against logits of this shape. `soft` allows probability labels."""
+    """Checks the labels and weights for logits of this shape. `soft` allows probability labels."""
     classes, positions = shape[axis], shape[:axis] + shape[axis + 1 :]
     check_classes(shape, axis)
     if classes == 1:
@@ -63,16 +67,16 @@ def check_targets(
         checks.check_choice("ignore_index (if not an integer)", ignore_index, ["out_of_range"])
     elif ignore_index is not None:
         ignore_index = checks.as_int("ignore_index", ignore_index)
-    labels = check_labels(given.labels, shape, positions, soft)
+    labels = check_labels(labels, shape, positions, soft)
     if labels.shape == shape and ignore_index is not None:
         raise ValueError(
             "ignore_index needs integer labels; with probabilities, pass a mask as weights"
         )
     return Counting(classes, ignore_index, reduction == "mean"), Given(
         labels,
-        check_weights("weights", given.weights, positions, "; see also class_weights"),
-        check_real("class_weights", given.class_weights, (classes,), "one per class"),
-        check_denominator(given.denominator, reduction),
+        check_weights("weights", weights, positions, "; see also class_weights"),
+        check_real("class_weights", class_weights, (classes,), "one per class"),
+        check_denominator(denominator, reduction),
     )
 
 
@@ -83,7 +87,7 @@ def check_classes(shape: tuple[int, ...], axis: int) -> None:
 
 
 def check_reduction(reduction: object) -> None:
-    """Raises unless it names one."""
+    """Raises unless `reduction` is one of the three."""
     checks.check_choice("reduction", reduction, ("mean", "sum", "none"))
 
 
@@ -96,7 +100,7 @@ def check_soft_cap(soft_cap: object) -> float | None:
 
 
 def check_denominator(denominator: object, reduction: str) -> jax.Array | None:
-    """What divides a mean, if the caller says."""
+    """The caller's own divisor for a mean, or None."""
     if denominator is None:
         return None
     if reduction != "mean":
@@ -105,7 +109,7 @@ def check_denominator(denominator: object, reduction: str) -> jax.Array | None:
 
 
 def check_scalar(name: str, value: object) -> jax.Array:
-    """A scalar that may be traced, and must not be negative where that can be seen."""
+    """A scalar that may be traced. If it is a Python or NumPy number, it must be at least 0."""
     if isinstance(value, int | float | np.generic | np.ndarray) and np.ndim(value) == 0:
         value = checks.as_float(name, np.asarray(value).item() + 0, 0)  # True counts as 1
     scalar = check_real(name, checks.as_array(name, value), (), "a scalar")
@@ -126,6 +130,7 @@ def check_labels(
                 f"{labels.dtype}; convert them with labels.astype(jnp.int32)"
             )
         return labels
+    # One-hot labels may well come as booleans, or as lists of integers.
     if labels.shape == shape and soft:
         return checks.as_float_array(
             "labels", labels.astype(float) if listed or labels.dtype == bool else labels

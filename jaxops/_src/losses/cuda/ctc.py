@@ -9,7 +9,8 @@ from jaxops._src.losses.spec import CtcArgs, CtcSpec
 from jaxops._src.losses.xla import lattice
 from jaxops._src.losses.xla.lattice import Paths, Scaled
 
-_MOST_THREADS, _MOST_EACH = 1024, 16
+_MOST_THREADS = 1024
+_MOST_EACH = 16  # labels that one thread holds in registers
 
 
 def lacks(spec: CtcSpec, target: Target, args: CtcArgs) -> str | None:
@@ -24,6 +25,7 @@ def plan(rows: int, frames: int, labels: int, both: bool) -> kernel.Kernel:
     each = -(-(labels + 1) // _MOST_THREADS)
     threads = -(-(labels + 1) // (32 * each)) * 32
     constants = {"kFrames": frames, "kLabels": labels, "kEach": each, "kBoth": both}
+    # How many frames a thread loads ahead. With more labels it has fewer registers for that.
     constants["kAhead"] = 8 if each == 1 else 4 if each == 2 else 2
     return kernel.Kernel(
         "ctc_paths", "losses/ctc.cu", constants, (rows, 1 + both), threads, 16 * threads
@@ -45,4 +47,5 @@ def paths(
         [emitted, labels, label_lengths],
         [total, total, reached, reached, reached, reached],
     )
+    # The results are the mantissa and the exponent of each field of `Paths`, in turn.
     return Paths(*(Scaled(*found[at : at + 2]) for at in ((0, 2, 4) if both else (0,))))

@@ -1,4 +1,9 @@
-"""How the softmax kernel shares logits `[outer, columns, inner]` among its threads."""
+"""How the softmax kernel shares logits `[outer, columns, inner]` among its threads.
+
+A *team* of threads shares one position. Its classes are cut into *runs* of a few *lanes*, which are
+dealt to the members in turn. For a gradient, a member *holds* its runs in registers between its two
+visits if they fit, and otherwise reads them again. kernels/losses/share.h has the details.
+"""
 
 import dataclasses
 
@@ -36,6 +41,8 @@ def kernel(work: Work, outer: int, columns: int, inner: int, weight_sets: int = 
     """The launch. Under `vmap`, each of `weight_sets` equal parts has its own class weights."""
     loss, gradient = work.loss, work.gradient or work.logits
     probabilities = work.probabilities or work.logits
+    # Where a row is contiguous, a run is 16 bytes of its narrowest array. Otherwise it is 4
+    # classes, widened to float32. `words` counts the registers that a run takes.
     packed = inner == 1 and columns >= 16
     if packed:
         lanes = 16 // min(work.logits.itemsize, gradient.itemsize, probabilities.itemsize)
@@ -44,9 +51,11 @@ def kernel(work: Work, outer: int, columns: int, inner: int, weight_sets: int = 
         lanes = words = 4
     if work.probabilities is not None:
         words += lanes * (probabilities.itemsize if packed else 4) // 4
-    # A thread of a full block has 64 registers. Held logits may take half, or with options less.
+    # A thread of a full block has 64 registers. Held runs may take half of them, or fewer if
+    # options or a ragged row need registers too. `room` is how many runs that makes.
     plain = loss is not None and not (loss.label_smoothing or work.probabilities or work.soft_cap)
-    room = (32 if plain and columns % lanes == 0 and words == 4 else 24 if plain else 16) // words
+    registers = (32 if columns % lanes == 0 and words == 4 else 24) if plain else 16
+    room = registers // words
     runs = -(-columns // lanes)
     team, held = _by_rows(runs, room) if packed else _by_columns(runs, room)
     threads = max(team if packed else _WARP * team, _LEAST_BLOCK)
@@ -76,16 +85,16 @@ def kernel(work: Work, outer: int, columns: int, inner: int, weight_sets: int = 
     }
     name = "normalise" if loss is None else "cross_entropy"
     blocks = -(-outer * inner * team // threads)
-    posts = threads // _WARP if packed else threads
+    posts = threads // _WARP if packed else threads  # partial sums that meet in shared memory
     return Kernel(name, f"losses/{name}.cu", constants, (blocks,), threads, posts * _SUMS_BYTES)
 
 
 def _by_rows(runs: int, room: int) -> tuple[int, int]:
-    """The threads that share a contiguous row of so many runs, and how many runs each holds.
+    """For a contiguous row of so many runs: the size of a team, and how many runs each holds.
 
-    With a simpler kernel on an H200, a warp that read its row twice was fastest at 125 runs, and
-    the smallest block that held the row at 4000 and at 8000. From 16000 on it was 1024 threads,
-    holding nothing.
+    A short row gets at most a warp, which reads it twice. A longer one gets the smallest block that
+    can hold it, and one that no block can hold gets the largest. This order was found by timing a
+    simpler kernel on an H200, at 125, 4000, 8000 and 16000 runs. It is untimed for this kernel.
     """
     if runs <= 8 * _WARP:
         return min(max(_power_of_two(runs / 4), 4), _WARP), 0
@@ -95,7 +104,7 @@ def _by_rows(runs: int, room: int) -> tuple[int, int]:
 
 
 def _by_columns(runs: int, room: int) -> tuple[int, int]:
-    """The same where a warp takes 32 positions side by side, and a team is one lane of each."""
+    """The same where classes are strided. A warp takes 32 positions, and a team spans warps."""
     team = min(_power_of_two(runs / room), _MOST_BLOCK // _WARP)
     each = -(-runs // team)
     return team, each if each <= room else 0

@@ -1,6 +1,5 @@
 """The passes over rows of logits, each of which reads them from memory about once."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -27,7 +26,7 @@ def lacks(spec: LossSpec, target: Target, args: LogitsArgs) -> str | None:
 
 
 def slower(spec: LossSpec, target: Target, args: LogitsArgs) -> str | None:
-    """Where the classes are not last, a block takes 32 positions with all their classes."""
+    """Where the classes are not last, a block takes 32 positions, so few make few blocks."""
     shape, positions = args.logits.shape, args.targets.weight.size
     strided, long = math.prod(shape[spec.axis + 1 :]) > 1, shape[spec.axis] > 1024
     if target.gpu and strided and long and positions < 16 * target.gpu.processors:
@@ -60,20 +59,22 @@ def cross_entropy(
 
     @_folding_vmap
     def launch(*arrays: jax.Array) -> Arrays:
-        logits, _, weight, _, *class_weights = arrays
+        logits, labels, weight, label_weight, *class_weights = arrays
         sums = [jax.ShapeDtypeStruct(weight.shape, weight.dtype)] * count
         dlogits = None if gradient is None else jax.ShapeDtypeStruct(logits.shape, gradient)
         if not weight.size:
             return tuple(map(jnp.zeros_like, jax.tree.leaves((sums, dlogits))))
         sets = len(class_weights[0]) if class_weights else 1
+        gradient_at = len(Moments._fields)  # the kernel's results are the moments, then this
+        in_place = disposable and dlogits and dlogits.dtype == logits.dtype
         found = kernel.launch(
             plan.kernel(work, len(logits), columns, inner, sets),
             target,
-            [*arrays, None][:5],
-            [*sums, *[None] * (5 - count), dlogits],
-            {0: 5} if disposable and dlogits and dlogits.dtype == logits.dtype else None,
+            [logits, labels, weight, label_weight, class_weights[0] if class_weights else None],
+            [*sums, *[None] * (gradient_at - count), dlogits],
+            aliases={0: gradient_at} if in_place else None,
         )
-        return (*found[:count], *([found[5]] if dlogits else []))
+        return (*found[:count], *([found[gradient_at]] if dlogits else []))
 
     # XLA may copy an array to add or drop an axis of size 1, so that is done only if it must be.
     lead = (outer,) if inner == 1 else (outer, inner)
@@ -124,9 +125,7 @@ def _folding_vmap(launch: Callable[..., Arrays]) -> Callable[..., Arrays]:
             each if is_mapped else lax.broadcast(each, (size,))
             for each, is_mapped in zip(arrays, mapped, strict=True)
         ]
-        found = folding(
-            *map(functools.partial(lax.collapse, start_dimension=0, stop_dimension=2), full)
-        )
+        found = folding(*(lax.collapse(each, 0, 2) for each in full))
         unfolded = tuple(each.reshape(*full[0].shape[:2], *each.shape[1:]) for each in found)
         return unfolded, (True,) * len(found)
 

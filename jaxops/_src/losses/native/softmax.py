@@ -29,7 +29,8 @@ def cross_entropy(
     assert not padding
     logits, targets = args
     count = moments.count(spec, targets)
-    sums = [targets.weight.shape] * count + [None] * (5 - count)
+    sums = [targets.weight.shape] * count + [None] * (len(Moments._fields) - count)
+    # The kernel has one argument for integer labels, and another for probabilities.
     labels = (None, targets.labels) if targets.soft else (targets.labels, None)
     found = library.call(
         "cross_entropy",

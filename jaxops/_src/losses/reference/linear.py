@@ -25,6 +25,8 @@ from jaxops._src.losses.spec import (
 def cross_entropy(spec: LinearSpec, args: LinearArgs) -> Arrays:
     """The cross-entropy of `x @ kernel + bias`."""
     weight = args.targets.weight
+    # A NaN in a token that does not count must not reach the kernel's gradient. So that token is
+    # zeros in the product, and only then gets its NaN back, for `LossAux` to show.
     usable = (weight != 0) | jnp.isfinite(args.layer.x).all(-1)
     logits = _logits(spec.tiling, args.layer, usable, weight.dtype)
     logits = jnp.where(usable[:, None], logits, jnp.nan)

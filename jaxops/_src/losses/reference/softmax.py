@@ -34,17 +34,17 @@ def cross_entropy(spec: LossSpec, args: LogitsArgs) -> Arrays:
     # Positions that do not count have a log-sum-exp too, but their NaN must not reach a gradient.
     raw = lax.stop_gradient(surprisals(logits, spec.soft_cap)[1])
     finite = jnp.isfinite(raw)
-    return loss, jnp.where(
-        finite, surprisals(jnp.where(finite[..., None], logits, 0), spec.soft_cap)[1], raw
-    )
+    _, lse = surprisals(jnp.where(finite[..., None], logits, 0), spec.soft_cap)
+    return loss, jnp.where(finite, lse, raw)
 
 
 def surprisals(
     logits: jax.Array, soft_cap: float | None = None, scale: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """`-log softmax(scale * capped logits)`, and without a scale the log-sum-exp.
+    """`-log softmax(scale * capped logits)`, and the log-sum-exp, which is valid without a scale.
 
-    The largest term is left out of the sum, for accuracy when it is nearly all of it.
+    The largest term of the sum is exactly 1. It is left out, and `log1p` adds it back, so that the
+    small terms are not rounded away when one class is nearly certain.
     """
     if soft_cap is not None:
         logits = jnp.where(jnp.isneginf(logits), -jnp.inf, soft_cap * jnp.tanh(logits / soft_cap))
@@ -54,12 +54,13 @@ def surprisals(
     if scale is not None:  # a masked class must not put `0 * inf` in the scale's gradient
         masked = jnp.isinf(below)
         below = jnp.where(masked, below, jnp.where(masked, 0, below) * scale)
+    # `0 * below` is 0, but passes on the NaN of a row whose peak is not finite.
     log_sum = jnp.log1p(jnp.where(top, 0 * below, jnp.exp(-below)).sum(-1, keepdims=True))
     return log_sum + below, jnp.where(jnp.isneginf(peak), peak, peak + log_sum)[..., 0]
 
 
 def not_negative(loss: jax.Array) -> jax.Array:
-    """A loss that rounding may have taken just below 0, raised to it, with the same derivatives."""
+    """Raises to 0 a loss that rounding took just below it, and leaves its derivatives alone."""
     return loss - lax.stop_gradient(jnp.minimum(loss, 0))
 
 

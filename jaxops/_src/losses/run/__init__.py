@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxops._src.backend.sharding import MeshAxes
 from jaxops._src.losses.spec import LossSpec
 
 
@@ -33,8 +34,10 @@ class LossAux(NamedTuple):
 
 jax.export.register_namedtuple_serialization(LossAux, serialized_name="jaxops.LossAux")
 
+Loss = jax.Array | tuple[jax.Array, LossAux]  # what a cross-entropy returns
 
-def result_specs(spec: LossSpec, axes: tuple[object, ...]) -> object:
+
+def result_specs(spec: LossSpec, axes: tuple[MeshAxes, ...]) -> object:
     """How a cross-entropy's result is sharded, when its positions are on these mesh axes."""
     scalar, each = PartitionSpec(), PartitionSpec(*axes)
     loss = scalar if spec.summed else each

@@ -41,7 +41,7 @@ def loss(
         labels = jnp.where(usable, labels, 0).astype(jnp.int32)
         args = CtcArgs(_not_empty(logits, time_axis), _not_empty(labels, 1), frames, counts)
         (each,) = dispatch.apply(CTC, spec, args, implementation)
-        # Nothing flows back into a row with no alignment, whatever is made of its loss.
+        # Even inf is put back as a constant, so that a row with no alignment gets no gradient.
         each = jnp.where(jnp.isposinf(each), 0 if zero_infinity else jnp.inf, each)
         each *= jnp.where(bad, jnp.nan, jnp.ones_like(each))
         if reduction == "mean":
@@ -65,6 +65,7 @@ def greedy_decode(
         previous = jnp.pad(best, ((0, 0), (1, 0)), constant_values=spec.blank)[:, :-1]
         real = _before(_clipped(lengths, *best.shape), best.shape[1])
         kept = real & (best != spec.blank) & (best != previous)
+        # A stable sort moves the labels that are kept to the front, in their order.
         labels = lax.sort((~kept, jnp.where(kept, best, spec.blank)), num_keys=1, is_stable=True)[1]
         return labels, kept.sum(1, dtype=jnp.int32)
 
@@ -73,6 +74,7 @@ def greedy_decode(
 
 
 def _clipped(lengths: jax.Array | None, rows: int, most: int) -> jax.Array:
+    """The lengths as int32 in `[0, most]`. Wider integers are capped first, lest they wrap."""
     if lengths is None:
         return jnp.full(rows, most, jnp.int32)
     if jnp.iinfo(lengths.dtype).max > (largest := 2**31 - 1):
@@ -81,11 +83,12 @@ def _clipped(lengths: jax.Array | None, rows: int, most: int) -> jax.Array:
 
 
 def _before(lengths: jax.Array, size: int) -> jax.Array:
+    """`[rows, size]`: whether each place lies within the length of its row."""
     return jnp.arange(size, dtype=jnp.int32)[None] < lengths[:, None]
 
 
 def _not_empty(array: jax.Array, axis: int) -> jax.Array:
-    """With one place of padding along `axis`, if it has none."""
+    """Pads an empty axis to length 1, since the op needs at least one frame and one label."""
     if array.shape[axis] != 0:
         return array
     return jnp.pad(array, [(0, int(each == axis)) for each in range(array.ndim)])

@@ -13,7 +13,7 @@ from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
 from jaxops._src.backend.op import Arrays
 from jaxops._src.losses import op, weighting
-from jaxops._src.losses.run import LossAux, result_specs
+from jaxops._src.losses.run import Loss, LossAux, result_specs
 from jaxops._src.losses.spec import (
     DivergenceArgs,
     DivergenceSpec,
@@ -31,12 +31,12 @@ from jaxops._src.losses.weighting import Counting, Given
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def cross_entropy(
     spec: LinearSpec, counting: Counting, implementation: str | None, layer: Layer, given: Given
-) -> jax.Array | tuple[jax.Array, LossAux]:
+) -> Loss:
     """The loss, with its `LossAux` if that was asked for."""
     spec = dataclasses.replace(spec, tiling=_with_shards(spec.tiling, layer))
     positions = layer.x.shape[:-1]
 
-    def compute(layer: Layer, given: Given) -> jax.Array | tuple[jax.Array, LossAux]:
+    def compute(layer: Layer, given: Given) -> Loss:
         targets, total = weighting.weigh(spec.loss, counting, given, positions, _wide(layer))
         flat = Targets._make([*map(jnp.ravel, targets[:3]), targets.class_weights])
         args = LinearArgs(_flat(layer), flat)
@@ -72,6 +72,7 @@ def log_probs(
         index = jnp.where(known, labels.reshape(shape), 0).astype(jnp.int32)
         args = LogProbsArgs(_flat(layer), index, mask, _scale(temperature, wide))
         picked, *entropy = dispatch.apply(op.LOG_PROBS, spec, args, implementation)
+        # A label that is no class was replaced by 0 for the op. Unless masked, it gives NaN.
         picked *= jnp.where(known | ~mask[:, None], jnp.ones((), wide), jnp.nan)
         return picked.reshape(labels.shape), *(each.reshape(positions) for each in entropy)
 
@@ -113,20 +114,23 @@ def divergence(
 
 
 def _with_shards(tiling: Tiling, layer: Layer) -> Tiling:
+    """Notes how many ways the tokens and classes are sharded, if explicit mesh axes tell."""
     tokens = sharding.shard_count(layer.x, slice(-1))
     classes = sharding.shard_count(layer.kernel, slice(tiling.class_axis, tiling.class_axis + 1))
     return dataclasses.replace(tiling, shards=(tokens, classes)) if tokens and classes else tiling
 
 
 def _flat(layer: Layer) -> Layer:
+    """The layer with one axis of tokens."""
     *positions, width = layer.x.shape
     return layer._replace(x=layer.x.reshape(math.prod(positions), width))
 
 
 def _wide(*layers: Layer) -> jnp.dtype:
+    """The dtype of the sums and of the result."""
     return checks.accumulator_dtype(*(each.dtype for layer in layers for each in layer[:2]))
 
 
 def _scale(temperature: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """A traced temperature that is not positive can only be reported by a NaN."""
+    """`1 / temperature`. A traced one that is not positive cannot raise, so it gives NaN."""
     return jnp.where(temperature > 0, 1 / temperature.astype(dtype), jnp.nan)

@@ -10,7 +10,7 @@ from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
 from jaxops._src.backend.op import Arrays
 from jaxops._src.losses.op import CROSS_ENTROPY
-from jaxops._src.losses.run import LossAux, result_specs
+from jaxops._src.losses.run import Loss, LossAux, result_specs
 from jaxops._src.losses.spec import LogitsArgs, LossSpec
 from jaxops._src.losses.weighting import Counting, Given, weigh
 
@@ -18,10 +18,10 @@ from jaxops._src.losses.weighting import Counting, Given, weigh
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def cross_entropy(
     spec: LossSpec, counting: Counting, implementation: str | None, logits: jax.Array, given: Given
-) -> jax.Array | tuple[jax.Array, LossAux]:
+) -> Loss:
     """The loss, with its `LossAux` if that was asked for."""
 
-    def compute(logits: jax.Array, given: Given) -> jax.Array | tuple[jax.Array, LossAux]:
+    def compute(logits: jax.Array, given: Given) -> Loss:
         positions = logits.shape[: spec.axis] + logits.shape[spec.axis + 1 :]
         dtype = checks.accumulator_dtype(logits.dtype)
         targets, total = weigh(spec, counting, given, positions, dtype)
@@ -38,7 +38,7 @@ def cross_entropy(
 
 @functools.partial(jax.jit, static_argnums=1)
 def probabilities(logits: jax.Array, axis: int) -> jax.Array:
-    """The softmax, apart from the loss so that XLA can drop it when it goes unused."""
+    """The softmax. It is computed apart from the loss, so that XLA can drop it if it is unused."""
     wide = logits.astype(checks.accumulator_dtype(logits.dtype))
     return _softmax(wide, axis).astype(logits.dtype)
 

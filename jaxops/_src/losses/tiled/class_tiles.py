@@ -24,7 +24,11 @@ def measure(
     rounds: Sequence[Callable[[Part[Data], Found], Found]],
     every_token: bool = False,
 ) -> Found:
-    """Takes `empty(shape)` through every tile of classes, once for each of the `rounds`."""
+    """Measures each token over all its classes, in one or more `rounds`.
+
+    What is found starts as `empty(shape)`. Each round updates it with every tile of classes in
+    turn. Tokens that do not count are skipped, unless `every_token` is set.
+    """
     tokens = job.plan.tokens
 
     def over_tokens(rows: Window, carry: Found) -> Found:
@@ -34,30 +38,28 @@ def measure(
             step: Callable[[Part[Data], Found], Found], columns: Window, found: Found
         ) -> Found:
             layers, tile = _class_tile(job, columns)
-            logits = job.logits([layer._replace(x=x) for layer, x in zip(layers, xs, strict=True)])
-            return step(part(logits, tile, weights, data), found)
+            return step(part(job.logits(xs, layers), tile, weights, data), found)
 
         found = empty((tokens.blocks, rows.size))
         for step in rounds:
             found = job.plan.classes.loop(functools.partial(over_classes, step), found)
-        return jax.tree.map(functools.partial(rows.put, axis=1), carry, found)
+        return rows.put_all(carry, found, 1)
 
     start = empty((tokens.blocks, tokens.length))
     found = job.queue.loop(over_tokens, start, over_tokens if every_token else None)
-    return jax.tree.map(job.queue.restore, found)
+    found = jax.tree.map(job.queue.restore, found)
+    return found
 
 
 def differentiate(
     job: Job[Data], gradient: Callable[[Part[Data]], jax.Array], wanted: Sequence[bool]
 ) -> Gradients:
     """The `wanted` gradients of `(x, kernel, bias)`, from the `gradient` of each tile of logits."""
-    tokens, classes, products, whole = (
-        job.plan.tokens,
-        job.plan.classes,
-        job.products,
-        job.layers[0],
-    )
-    at = 1 + job.tiling.class_axis  # of the classes, in the blocks' terms of the kernel's gradient
+    tokens, classes = job.plan.tokens, job.plan.classes
+    products, whole, class_axis = job.products, job.layers[0], job.tiling.class_axis
+    wants_x, wants_kernel, wants_bias = wanted
+    # Each block of tokens gives a term of the kernel's gradient. Either they are all held until the
+    # end, on a first axis, or they are added up for each tile. See `plan._reduces_once`.
     held = tokens.blocks if job.plan.reduces_once else 1
     stored = jnp.uint16 if slices_bits(job.target, whole.kernel) else whole.kernel.dtype
 
@@ -68,41 +70,42 @@ def differentiate(
         def over_tokens(rows: Window, carry: Gradients) -> Gradients:
             dx, dkernel, dbias = carry
             xs, weights, data = job.tokens(rows)
-            logits = job.logits([layer._replace(x=x) for layer, x in zip(layers, xs, strict=True)])
-            here = part(logits, tile, weights, data)
+            here = part(job.logits(xs, layers), tile, weights, data)
             dlogits = gradient(here)
             if dx is not None:
-                dx = rows.put(
-                    dx, rows.take(dx, 1) + products.for_x(dlogits, kernel, here.counted), 1
-                )
+                total = rows.take(dx, 1) + products.for_x(dlogits, kernel, here.counted)
+                dx = rows.put(dx, total, 1)
             if dkernel is not None:
                 dkernel += products.for_kernel(dlogits, xs[0], here.counted)
             return dx, dkernel, None if dbias is None else dbias + products.for_bias(dlogits)
 
         def put(array: jax.Array, values: jax.Array, axis: int) -> jax.Array:
+            """Stores this tile's classes, which lie along `axis` of `values`, in their blocks."""
             shape = (*values.shape[:axis], classes.blocks, columns.size, *values.shape[axis + 1 :])
             return columns.put(array, values.reshape(shape), axis + 1)
 
         dx, dkernel, dbias = carry
         start = (
             dx,
-            jnp.zeros((tokens.blocks, *kernel.shape), products.wide) if wanted[1] else None,
-            jnp.zeros((tokens.blocks, tile.columns.size), products.wide) if wanted[2] else None,
+            jnp.zeros((tokens.blocks, *kernel.shape), products.wide) if wants_kernel else None,
+            jnp.zeros((tokens.blocks, tile.columns.size), products.wide) if wants_bias else None,
         )
         dx, terms, bias_terms = job.queue.loop(over_tokens, start)
         if dkernel is not None and terms is not None:
             terms = products.lowered(terms if held > 1 else terms.sum(0, keepdims=True))
             terms = lax.bitcast_convert_type(terms.astype(whole.kernel.dtype), stored)
-            dkernel = put(dkernel, terms, at)
+            dkernel = put(dkernel, terms, 1 + class_axis)
         if dbias is not None and bias_terms is not None:
             dbias = put(dbias, bias_terms, 1)
         return dx, dkernel, dbias
 
     start = (
-        tokens.split(jnp.zeros(whole.x.shape, products.wide)) if wanted[0] else None,
-        jnp.zeros((held, *classes.shape(whole.kernel, at - 1)), stored) if wanted[1] else None,
+        tokens.split(jnp.zeros(whole.x.shape, products.wide)) if wants_x else None,
+        jnp.zeros((held, *classes.shape(whole.kernel, class_axis)), stored)
+        if wants_kernel
+        else None,
         jnp.zeros((tokens.blocks, classes.blocks, classes.length), products.wide)
-        if wanted[2]
+        if wants_bias
         else None,
     )
     dx, dkernel, dbias = classes.loop(over_classes, start)
@@ -116,7 +119,7 @@ def differentiate(
 
 
 def _class_tile(job: Job[Data], window: Window) -> tuple[list[Layer], Tile]:
-    """The layers with only these classes of each block, side by side."""
+    """The layers cut down to this window of each block of classes, and which classes those are."""
     classes = job.plan.classes
 
     def take(array: jax.Array, axis: int = 0) -> jax.Array:

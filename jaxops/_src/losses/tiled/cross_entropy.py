@@ -1,4 +1,9 @@
-"""The passes of a layer's cross-entropy."""
+"""The passes of a layer's cross-entropy. What the forward pass saves depends on the call:
+
+- With tiles of classes, it saves the moments, and the backward pass computes the logits again.
+- Otherwise, for a summed loss, it saves the gradients themselves (see `passes.is_early`).
+- Otherwise it saves nothing, and the backward pass starts afresh on whole rows.
+"""
 
 import dataclasses
 import functools
@@ -18,8 +23,8 @@ from jaxops._src.losses.tiled.job import Job, Part
 from jaxops._src.losses.xla import moments
 from jaxops._src.losses.xla.moments import Moments
 
-_NO_CLASS = 2**31 - 1
-_Labels = tuple[jax.Array, Moments | None]  # with the moments, once they are known
+_NO_CLASS = 2**31 - 1  # above every class, so that it loses to any of them in a minimum
+_Labels = tuple[jax.Array, Moments | None]  # the labels, and their moments if those were saved
 _Best = tuple[jax.Array, jax.Array]  # the largest logit so far, and its class
 _Found = tuple[Moments, _Best | None]
 
@@ -110,9 +115,10 @@ def _targets(job: Job[_Labels], part: Part[_Labels]) -> Targets:
 
 
 def _may_round_logits(spec: LinearSpec, layer: Layer) -> bool:
-    """Whether bfloat16 logits, as a dense layer would give, are all that the call can tell.
+    """Whether the logits may be bfloat16, as a dense layer's would be.
 
-    Their gradient can then be written over them, in a third of the memory and a tenth less time.
+    Their gradient can then be written over them, which takes a third of the memory. It is not done
+    if the call asks for more precision, adds a bias, or returns the logits' log-sum-exp.
     """
     exact = spec.loss.aux or spec.tiling.precision not in (None, lax.Precision.DEFAULT)
     return layer.x.dtype == layer.kernel.dtype == jnp.bfloat16 and layer.bias is None and not exact
@@ -138,6 +144,8 @@ def _whole_rows(
 def _measure_by_classes(
     loss: LossSpec, job: Job[_Labels], targets: Targets
 ) -> tuple[Moments, jax.Array | None]:
+    """The moments and any predictions, merged over tiles of classes."""
+
     def empty(shape: tuple[int, ...]) -> _Found:
         best = jnp.full(shape, -jnp.inf, targets.weight.dtype), jnp.zeros(shape, jnp.int32)
         return moments.empty(loss, targets, shape), best if loss.aux else None
@@ -145,7 +153,8 @@ def _measure_by_classes(
     def step(part: Part[_Labels], found: _Found) -> _Found:
         (logits,), (so_far, best) = part.logits, found
         here = moments.measure(loss, logits, _targets(job, part), part.tile)
-        return moments.merge(so_far, here), best and _better(best, logits, part.tile)
+        merged = moments.merge(so_far, here)
+        return merged, None if best is None else _better(best, logits, part.tile)
 
     found, best = class_tiles.measure(job, empty, [step], every_token=loss.aux)
     return found, None if best is None else best[1]

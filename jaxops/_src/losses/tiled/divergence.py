@@ -80,11 +80,12 @@ class _Divergence:
             result = jnp.exp(log_s) - jnp.exp(log_t)
         else:
             centred = self._log_ratios(log_s, log_t)[0] - found.from_student[..., None]
-            result = (1 - self.beta or 1) * jnp.exp(log_s) * centred
+            factor = 1 if self.beta == 1 else 1 - self.beta
+            result = factor * jnp.exp(log_s) * centred
         return jnp.where(part.counted[..., None], result * part.weights[0][..., None], 0)
 
     def _log_probabilities(self, part: Part[Data], found: _Found) -> list[jax.Array]:
-        """Of both, kept finite so that a class with no probability adds 0 rather than NaN."""
+        """Those of the student and the teacher. They are kept finite, so that `0 * log 0` is 0."""
         least = float(jnp.finfo(self.softmax.scale.dtype).min) / 2
         return [
             part.tile.masked(
@@ -98,6 +99,8 @@ class _Divergence:
         lead = log_t - log_s
         if self.beta in (0, 1):
             return -lead, lead
+        # The mixture is measured from the larger of the two, so that nothing overflows. `share` is
+        # the weight that it gives to the smaller.
         share = jnp.where(lead < 0, self.beta, jnp.full_like(lead, 1 - self.beta))
         drop = jnp.log1p(share * jnp.expm1(-abs(lead)))  # log(m / max(s, t))
         return -jnp.maximum(lead, 0) - drop, jnp.minimum(lead, 0) - drop
@@ -108,6 +111,7 @@ def residuals(
 ) -> list[jax.ShapeDtypeStruct]:
     if passes.is_early(spec.tiling, spec.summed):
         return passes.early_residuals(args.student, wanted.student, args.weight.dtype)
+    # The arrays of `_Found`: two for each normaliser, and the two sums.
     return [jax.ShapeDtypeStruct(args.weight.shape, args.weight.dtype)] * 6
 
 
@@ -118,20 +122,20 @@ def forward(
     args: DivergenceArgs,
     wanted: DivergenceArgs | None,
 ) -> tuple[Arrays, Arrays]:
-    tile = _Divergence(rows, target, spec.beta, Softmax(args.scale))
+    steps = _Divergence(rows, target, spec.beta, Softmax(args.scale))
     job = Job(rows, spec.tiling, target, args[:2], (args.weight * args.scale,), None)
 
     def step(part: Part[None], differentiate: bool) -> tuple[_Found, jax.Array | None]:
-        found = tile.add_terms(part, tile.normalise(part, tile.empty(part.counted.shape)))
-        return found, tile.gradient(part, found) if differentiate else None
+        found = steps.add_terms(part, steps.normalise(part, steps.empty(part.counted.shape)))
+        return found, steps.gradient(part, found) if differentiate else None
 
     if wanted and passes.is_early(spec.tiling, spec.summed):
         found, gradients = token_tiles.sweep(job, step, passes.flags(wanted.student))
         saved = jax.tree.leaves(gradients)
     else:
-        found = passes.measure(job, tile.empty, [tile.normalise, tile.add_terms])
+        found = passes.measure(job, steps.empty, [steps.normalise, steps.add_terms])
         saved = jax.tree.leaves(found) if wanted else []
-    loss = jnp.where(args.weight != 0, args.weight * tile.loss(found), 0)
+    loss = jnp.where(args.weight != 0, args.weight * steps.loss(found), 0)
     return (loss.sum() if spec.summed else loss,), tuple(saved)
 
 
@@ -149,13 +153,13 @@ def backward(
     if passes.is_early(spec.tiling, spec.summed):
         student = passes.early_gradients(saved, wanted.student, cotangent)
     else:
-        tile = _Divergence(rows, target, spec.beta, Softmax(args.scale))
+        steps = _Divergence(rows, target, spec.beta, Softmax(args.scale))
         known = _Found(Normaliser(*saved[:2]), Normaliser(*saved[2:4]), *saved[4:])
         weight = jnp.where(args.weight != 0, args.weight * args.scale * cotangent, 0)
         tiling = spec.tiling if spec.summed else passes.with_cotangents(spec.tiling)
         job = Job(rows, tiling, target, args[:2], (weight,), known)
         student = Layer._make(
-            passes.differentiate(job, lambda part: tile.gradient(part, part.data), wanted.student)
+            passes.differentiate(job, lambda part: steps.gradient(part, part.data), wanted.student)
         )
     return DivergenceArgs._make([student, None, None, None])
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -17,13 +18,13 @@ from jaxops._src.losses.tiled.products import Products
 from jaxops._src.losses.tiled.queue import Queue
 from jaxops._src.losses.windows import Window
 
-Data = TypeVar("Data")
-Found = TypeVar("Found")
+Data = TypeVar("Data")  # a pytree of arrays that an op has for each token, such as its labels
+Found = TypeVar("Found")  # a pytree of what the op measures for each token, such as its moments
 Gradients = tuple[jax.Array | None, jax.Array | None, jax.Array | None]  # of x, kernel and bias
 
 
 class Part(NamedTuple, Generic[Data]):
-    """A tile. Its arrays lead with `[blocks, tokens]`."""
+    """What a step sees of a job: one tile. Its arrays lead with `[blocks, tokens]`."""
 
     logits: Arrays  # of each layer
     tile: Tile
@@ -40,7 +41,7 @@ class Job(Generic[Data]):
         layers: Only the first has gradients.
         weights: Arrays that lead with N, and in which the logits' gradient is linear. A token
             counts unless they are all 0. Steps see them times `products.gain`.
-        data: Any other arrays that lead with N.
+        data: The other arrays that lead with N.
         narrow_logits: Whether to round the logits to the dtype of the products' operands.
     """
 
@@ -54,7 +55,8 @@ class Job(Generic[Data]):
     narrow_logits: bool = False
 
     def __post_init__(self) -> None:
-        # These are traced here, or the first loop to ask for one would keep it to itself.
+        # These hold traced arrays. If they were first computed inside a loop's body, the cached
+        # tracers would be invalid outside it.
         _ = self.queue, self.products
 
     @functools.cached_property
@@ -71,7 +73,10 @@ class Job(Generic[Data]):
         return Products.of(self.tiling, self.target, self.layers[0], self.weights)
 
     def tokens(self, window: Window) -> tuple[Arrays, Arrays, Data]:
-        """A tile of each layer's `x`, of the weights and of the data. No token counts twice."""
+        """A tile of each layer's `x`, of the weights and of the data.
+
+        Where it overlaps the tile before, the weights are 0, so that no token counts twice.
+        """
         xs = tuple(layer.x for layer in self.layers)
         take = functools.partial(self.queue.take, window)
         xs, weights, data = jax.tree.map(take, (xs, self.weights, self.data))
@@ -82,16 +87,20 @@ class Job(Generic[Data]):
             ]
         return xs, tuple(map(self.products.lifted, weights)), data
 
-    def logits(self, layers: list[Layer]) -> Arrays:
-        """Of these tiles of the layers."""
-        return tuple(self.products.logits(layer, self.narrow_logits) for layer in layers)
+    def logits(self, xs: Arrays, layers: Sequence[Layer]) -> Arrays:
+        """The logits of each layer, with a tile from `tokens` in place of its whole `x`."""
+        return tuple(
+            self.products.logits(layer._replace(x=x), self.narrow_logits)
+            for x, layer in zip(xs, layers, strict=True)
+        )
 
 
 def part(logits: Arrays, tile: Tile, weights: Arrays, data: Data) -> Part[Data]:
-    """What a step is handed."""
+    """Makes a `Part`, finding from the weights which tokens count."""
     return Part(logits, tile, weights, _counted(weights, 2), data)
 
 
 def _counted(weights: Arrays, leading: int) -> jax.Array:
+    """Whether a token has any weight that is not 0. The first `leading` axes are of tokens."""
     nonzero = ((each != 0).any(tuple(range(leading, each.ndim))) for each in weights)
     return functools.reduce(jnp.logical_or, nonzero)

@@ -18,7 +18,7 @@ from jaxops._src.losses.tiled.job import Job, Part
 from jaxops._src.losses.xla import normaliser
 from jaxops._src.losses.xla.normaliser import Normaliser, Softmax
 
-_Found = tuple[jax.Array, Normaliser]  # the labels' logits come first
+_Found = tuple[jax.Array, Normaliser]  # the logits at the labels, and the normaliser
 
 
 def residuals(
@@ -44,6 +44,7 @@ def forward(
         (logits,), columns = part.logits, part.tile.locate(part.data)
         picked = jnp.take_along_axis(logits, columns, 2, mode="clip")
         here = rows.normalise(softmax, target, logits, part.tile)
+        # A label that is not in this tile keeps what another tile found for it.
         picked = jnp.where(columns < logits.shape[2], picked, found[0])
         return picked, normaliser.merge(softmax, found[1], here)
 
@@ -67,7 +68,8 @@ def backward(
     softmax, known = Softmax(args.scale, spec.soft_cap), Normaliser(*saved[1:])
 
     def gradient(part: Part[tuple[jax.Array, Normaliser]]) -> jax.Array:
-        (logits,), (labels, known), (at_labels, flat, *slope) = part.logits, part.data, part.weights
+        (logits,), (labels, known) = part.logits, part.data
+        at_labels, flat, *slope = part.weights  # see `_weights`
         log_p = softmax.log_probabilities(logits, known)
         result = _times_p(log_p, flat[..., None] + sum(each[..., None] * log_p for each in slope))
         result = normaliser.through_cap(result, softmax.capped(logits), spec.soft_cap)
@@ -102,14 +104,15 @@ def _weights(
     known: Normaliser,
     cotangents: Cotangents,
 ) -> Arrays:
-    """The gradient at the labels, and `flat` and any `slope` in `p * (flat + slope * log p)`."""
+    """The logits' gradient, as a few numbers for each token: `(at_labels, flat, slope)`.
+
+    At the labels, the gradient is `at_labels`. At every other class it is `p * (flat + slope * log
+    p)`. `slope` is left out unless the entropy has a cotangent.
+    """
     g = jnp.zeros_like(picked) if cotangents[0] is None else cotangents[0]
-    log_p, own, total = (
-        softmax.log_probabilities(picked, known),
-        _by_class(g, args.labels),
-        g.sum(1),
-    )
-    # In this form nothing cancels when a label is nearly certain.
+    log_p = softmax.log_probabilities(picked, known)
+    own, total = _by_class(g, args.labels), g.sum(1)
+    # This is `own - p * total`, in a form in which nothing cancels when p is near 1.
     at_labels = -own * jnp.expm1(log_p) - jnp.exp(log_p) * (total[:, None] - own)
     others = [-total]
     if len(cotangents) > 1 and (h := cotangents[1]) is not None:
@@ -124,10 +127,10 @@ def _weights(
 
 
 def _by_class(cotangent: jax.Array, labels: jax.Array) -> jax.Array:
-    """For each label, the total over the token's labels of the same class.
+    """For each label, the total cotangent of all the token's labels that have its class.
 
-    Equal labels then write equal values. Adding in place would need atomics on a GPU, whose
-    results do not repeat.
+    Equal labels then write equal values to the gradient, so it does not matter which lands last.
+    Adding each in place would need atomics on a GPU, whose results do not repeat.
     """
     if labels.shape[1] == 1:
         return cotangent

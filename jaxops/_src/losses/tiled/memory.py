@@ -17,19 +17,19 @@ _SYMBOLIC_TOKENS = 1024  # stands in for N when `jax.export` has made it symboli
 
 
 def of_cross_entropy(layer: Layer, classes: int, class_weights: jax.Array | None) -> Footprint:
-    """Class weights are cast to the dtype of the sums, unless they have it."""
+    """The footprint of a cross-entropy. Class weights that are not wide need a wide copy."""
     wide = checks.accumulator_dtype(layer.x.dtype, layer.kernel.dtype)
     cast = class_weights is not None and class_weights.dtype != wide
     return _footprint((layer,), classes, per_logit=3, per_token=16, per_class=int(cast))
 
 
 def of_log_probs(layer: Layer, classes: int, picked: int) -> Footprint:
-    """For `picked` labels a token."""
+    """The footprint of log-probabilities, with `picked` labels for each token."""
     return _footprint((layer,), classes, per_logit=4, per_token=16 + 12 * picked)
 
 
 def of_divergence(layers: tuple[Layer, Layer], classes: int) -> Footprint:
-    """For a student and a teacher."""
+    """The footprint of a divergence between a student and a teacher."""
     return _footprint(layers, classes, per_logit=8, per_token=24)
 
 
@@ -56,18 +56,20 @@ def _footprint(
 
 def scratch(call: Footprint, tokens: int, classes: int) -> int:
     """A bound, in bytes, on what both passes hold at once with tiles of this size."""
+    # Whatever the tiles, there is room for two copies of `x`, and for some vectors.
     whole = call.tokens * (2 * call.width + call.per_token) + call.classes * call.per_class
-    # A tile of the kernel, a term of its gradient, their sum and its cast. A whole kernel of the
-    # sums' dtype is read in place and summed in the result, which leaves only the term.
+    # Four arrays are as large as a tile of the kernel: that tile, a term of its gradient, the sum
+    # of those terms, and its cast. But a whole kernel that is already wide is read in place, and
+    # its gradient is summed in the result, which leaves only the term.
     kernels = 1 if classes == call.classes and call.wide_kernel else 4
     tile = (call.per_logit * tokens + kernels * call.width) * classes + 4 * tokens * call.width
     return (whole + tile) * call.itemsize + 2**14
 
 
 def bit_copies(call: Footprint, target: Target) -> int:
-    """The bytes that tiles of classes lose to bfloat16 on a CPU.
+    """The extra bytes that tiles of classes need for bfloat16 kernels on a CPU.
 
-    The kernel's gradient is assembled as bits (see `windows.slices_bits`), and then copied.
+    There the kernel's gradient is assembled as uint16 (see `windows.slices_bits`), and then copied.
     """
     return call.bfloat16_bytes if target.platform == "cpu" else 0
 
@@ -84,6 +86,7 @@ def check_limit(tiling: Tiling, target: Target) -> None:
     """Raises if no tile is small enough for `memory_limit`."""
     call = tiling.footprint
     tokens, classes = map(min, SMALLEST_TILE, (call.tokens, call.classes))
+    # While tracing the target is not known, so the message gives the figure for a CPU as well.
     least, on_cpu = (
         scratch(call, tokens, classes) + bit_copies(call, each) * (classes < call.classes)
         for each in (target, Target("cpu"))

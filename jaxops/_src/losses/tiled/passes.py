@@ -49,7 +49,11 @@ def differentiate(
 
 
 def with_cotangents(tiling: Tiling) -> Tiling:
-    """For a backward pass with a cotangent per token: a mask applied later makes those 0."""
+    """The tiling for a backward pass that has a cotangent for each token.
+
+    The caller may mask the result, which gives tokens a zero cotangent. Those can be skipped, even
+    if the call itself had no mask.
+    """
     return dataclasses.replace(tiling, sparse=True)
 
 
@@ -63,7 +67,10 @@ def is_early(tiling: Tiling, summed: bool) -> bool:
 
 
 def early_residuals(layer: Layer, wanted: Layer, wide: jnp.dtype) -> list[jax.ShapeDtypeStruct]:
-    """The saved gradients. In float16 they would underflow before a loss scale reached them."""
+    """The types of the saved gradients.
+
+    float16 ones are kept wide: they would underflow before the cotangent brought in a loss scale.
+    """
     return [
         jax.ShapeDtypeStruct(each.shape, each.dtype if each.dtype == jnp.bfloat16 else wide)
         for each in lists.select(layer, flags(wanted))
@@ -77,7 +84,7 @@ def early_gradients(saved: Arrays, wanted: Layer, cotangent: jax.Array) -> Layer
 
 
 def by_tokens(tiling: Tiling, reference: Callable[[Data], Arrays], tokens: Data) -> Arrays:
-    """A reference, on a few tokens at a time, so that higher derivatives hold few logits too."""
+    """Runs a reference a few tokens at a time, so that higher derivatives hold few logits too."""
     call, size = tiling.footprint, 256
     while size > 1 and memory.scratch(call, size, call.classes) > (tiling.memory_limit or jnp.inf):
         size //= 2
@@ -86,4 +93,5 @@ def by_tokens(tiling: Tiling, reference: Callable[[Data], Arrays], tokens: Data)
     def one_token(token: Data) -> Arrays:
         return tuple(each[0] for each in reference(jax.tree.map(lambda a: a[None], token)))
 
-    return lax.map(one_token, tokens, batch_size=size)
+    outputs: Arrays = lax.map(one_token, tokens, batch_size=size)
+    return outputs

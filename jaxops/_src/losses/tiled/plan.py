@@ -10,7 +10,8 @@ from jaxops._src.losses.spec import Footprint, Tiling
 from jaxops._src.losses.tiled import memory
 from jaxops._src.losses.windows import Axis
 
-# These many tokens hide a tile's trip through the kernel's gradient behind its arithmetic.
+# Each tile reads and writes the kernel's whole gradient. With this many tokens, its matrix products
+# take long enough to hide that.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 256, 1024
 _SMALL_TILE = 2**22  # logits: below this, larger tiles are worth their memory
 _LARGE_TILE = 450_000_000  # logits: most of a GiB in bfloat16
@@ -26,24 +27,30 @@ class Plan:
     classes: Axis
     padding: int  # classes added to the kernel
     skips: bool  # whether the tokens that count come first, and the loop ends after them
-    small_tile: int | None  # for the last few of those, where a whole tile would be wasteful
+    small_tile: int | None  # a size for the last few that count, which would not fill a tile
     reduces_once: bool  # see `_reduces_once`
 
     @classmethod
     def of(
         cls, tiling: Tiling, target: Target, count: int, *, aligned: bool, narrow: bool
     ) -> "Plan":
-        """For `count` tokens. `aligned` asks for padding anywhere; `narrow` logits are 16-bit."""
+        """The plan for a pass over `count` tokens.
+
+        `aligned` asks for the classes to be padded even on a CPU, where a CUDA kernel is emulated.
+        `narrow` says that the logits will have 16 bits.
+        """
         call, on_cpu = tiling.footprint, target.platform == "cpu"
+        # If the compiler will decide the sharding, either axis may be spread over all the devices.
         shards = tiling.shards or (target.devices, target.devices)
-        known, padding = isinstance(count, int), 0
+        known, padding = isinstance(count, int), 0  # `jax.export` may make the count symbolic
         work = call.tokens * call.width * call.classes
         large = work >= (_CPU_WORK if on_cpu else _ACCELERATOR_WORK)
         skips = tiling.sparse and known and count > 0
         # On a CPU, XLA writes out whatever it sums, so an op that holds more takes fewer tokens.
         usual = _CPU_TOKENS * 4 // max(call.per_logit, 4) if on_cpu else _ACCELERATOR_TOKENS
         most = total = max(count if known else call.tokens, 1)
-        if skips and large:  # or even one tile would hold most of the tokens
+        if skips and large:
+            # Only whole tiles can be skipped, so there should be several.
             most = min(most, max(usual * shards[0], -(-most // 4)))
         if memory.splits_classes(tiling):
             tokens, classes = _some_classes(tiling, target, most, 8 * usual)
@@ -62,7 +69,7 @@ class Plan:
             classes=Axis.of(call.classes, classes, shards[1]),
             padding=padding,
             skips=skips,
-            small_tile=rows.tile // 32 * 8 if few_tiles else None,
+            small_tile=rows.tile // 32 * 8 if few_tiles else None,  # a quarter, in eights
             reduces_once=_reduces_once(tiling, target),
         )
 
@@ -73,8 +80,8 @@ def _usual_tokens(tiling: Tiling, target: Target, count: int, usual: int, narrow
     if tiling.memory_limit is not None:
         usual *= 4  # a generous limit buys speed, up to where larger tiles stop helping
     elif narrow:
-        # The products slow down on tiles of fewer than 2048 tokens. Half the tokens still need
-        # only a sixth of dense logits' memory.
+        # Products slow down on tiles of fewer than 2048 tokens, and narrow logits leave room for
+        # more. Even half of all the tokens take only a sixth of the memory of dense logits.
         half = -(-count // (2 * 128)) * 128
         roomy = 2 ** ((_LARGE_TILE // tiling.footprint.classes).bit_length() - 1)
         usual = max(usual, min(half, max(2 * usual, roomy)))
@@ -82,7 +89,7 @@ def _usual_tokens(tiling: Tiling, target: Target, count: int, usual: int, narrow
 
 
 def _some_classes(tiling: Tiling, target: Target, count: int, most: int) -> tuple[int, int]:
-    """The tokens and classes of a tile that is as square as they allow."""
+    """The tokens and classes of the squarest tile that fits, with no more than `most` tokens."""
     call = _with_room(tiling.footprint, target, 6)
     memory.check_limit(tiling, target)
     aside = memory.bit_copies(call, target)
@@ -97,7 +104,10 @@ def _some_classes(tiling: Tiling, target: Target, count: int, most: int) -> tupl
 
 
 def _padding(tiling: Tiling, shards: int) -> int:
-    """Matrix units take up to twice as long over rows that are not a multiple of 16 bytes."""
+    """How many classes to add to the kernel, if there is memory for a padded copy of it.
+
+    Matrix units take up to twice as long over rows that are not a multiple of 16 bytes.
+    """
     call = tiling.footprint
     padding = -call.classes % 128
     if call.classes % 8 == 0 or call.classes < 128 or math.gcd(call.classes, shards) > 1:
@@ -107,7 +117,10 @@ def _padding(tiling: Tiling, shards: int) -> int:
 
 
 def _with_room(call: Footprint, target: Target, per_logit: int) -> Footprint:
-    """On a CPU each of a tile's sums is written out first, and every option adds a sum."""
+    """The footprint, with room for at least `per_logit` arrays like the logits on a CPU.
+
+    There XLA writes out each array that it sums, and every option of the loss adds a sum.
+    """
     least = per_logit if target.platform == "cpu" else 0
     return dataclasses.replace(call, per_logit=max(call.per_logit, least))
 
@@ -119,11 +132,12 @@ def _padded(call: Footprint, padding: int) -> Footprint:
 
 
 def _reduces_once(tiling: Tiling, target: Target) -> bool:
-    """Whether, with tiles of classes, devices add up the kernel's gradient after the last tile.
+    """Whether, with tiles of classes, devices add up the kernel's gradient only at the end.
 
-    Until then each holds its own term, in the result's own memory if the tokens are sharded. But
-    should it be the classes, a term is a whole kernel. So where the compiler will decide, and the
-    limit has no room for that, they add up each tile instead: the same bytes in more messages.
+    Until then each device holds its own term. If the tokens are sharded, that term fits in the
+    result's own memory. If the classes are, it takes a whole kernel's. So when we do not know
+    which, and the limit has no room for a kernel, devices add up each tile at once instead. That
+    sends the same bytes, in more messages.
     """
     if tiling.shards is not None or target.devices == 1:
         return target.devices > 1

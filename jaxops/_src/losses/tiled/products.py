@@ -15,13 +15,17 @@ from jaxops._src.losses.spec import Layer, Tiling
 
 @dataclasses.dataclass(frozen=True)
 class Products:
-    """Products of narrow operands, with wide results."""
+    """Matrix products whose operands are in the layer's dtype, and whose results are wide.
+
+    In float16, the logits' gradient would underflow. So the weights are multiplied by `gain` on the
+    way in, and the layer's gradients are divided by it on the way out.
+    """
 
     tiling: Tiling
     target: Target
     narrow: np.dtype  # of the layer that has gradients
     wide: np.dtype
-    gain: jax.Array | None  # lifts the logits' gradient clear of float16's underflow
+    gain: jax.Array | None  # None unless the layer is float16
 
     @classmethod
     def of(cls, tiling: Tiling, target: Target, layer: Layer, weights: Arrays) -> "Products":
@@ -41,13 +45,13 @@ class Products:
 
     def for_x(self, dlogits: jax.Array, kernel: jax.Array, counted: jax.Array) -> jax.Array:
         """The gradient of `x`."""
-        dx = self._dot(self._formed(dlogits), kernel, 2, self.tiling.class_axis, self.narrow)
+        dx = self._dot(self._materialised(dlogits), kernel, 2, self.tiling.class_axis, self.narrow)
         return jnp.where(counted[..., None], self.lowered(dx), 0)
 
     def for_kernel(self, dlogits: jax.Array, x: jax.Array, counted: jax.Array) -> jax.Array:
         """Each block's term of the kernel's gradient, times `gain`."""
-        x = jnp.where(counted[..., None], x, 0)  # NaN there would survive a zero
-        a, b = self._formed(x), self._formed(dlogits)
+        x = jnp.where(counted[..., None], x, 0)  # a zero gradient would not cancel a NaN
+        a, b = self._materialised(x), self._materialised(dlogits)
         a, b = (b, a) if self.tiling.transposed else (a, b)
         if x.shape[0] == 1:
             return self._dot(a[0], b[0], 0, 0, self.narrow)[None]
@@ -65,9 +69,14 @@ class Products:
         """Takes the `gain` out again."""
         return gradient if self.gain is None else gradient / self.gain
 
-    def _formed(self, operand: jax.Array) -> jax.Array:
-        """XLA's GPU back end would fuse its making into each product, and fails to tile some."""
-        return lax.optimization_barrier(operand.astype(self.target.operand_dtype(self.narrow)))
+    def _materialised(self, operand: jax.Array) -> jax.Array:
+        """An operand that XLA computes in full before any product reads it.
+
+        XLA's GPU back end would otherwise fuse its computation into each product, and it fails to
+        tile some of those fusions.
+        """
+        operand = lax.optimization_barrier(operand.astype(self.target.operand_dtype(self.narrow)))
+        return operand
 
     def _dot(
         self,

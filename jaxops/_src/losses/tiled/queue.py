@@ -12,7 +12,12 @@ from jaxops._src.losses.windows import Axis, Carry, Window
 
 
 class Queue:
-    """Each block of tokens is ordered by itself, so that no token leaves its device."""
+    """The tokens in the order in which the loops visit them.
+
+    Each block of tokens is sorted by itself, so that no token leaves its device. `_order` has the
+    token at each place in the queue, and `_place` is its inverse. Without skipping there is
+    neither.
+    """
 
     def __init__(self, plan: Plan, counted: jax.Array) -> None:
         self.axis, self._small_tile = plan.tokens, plan.small_tile
@@ -23,7 +28,7 @@ class Queue:
             self._order = lax.sort((~counted, index), num_keys=1, is_stable=True)[1]
             so_far = jnp.cumsum(counted, 1, jnp.int32)
             self._place = jnp.where(counted, so_far - 1, so_far[:, -1:] + index - so_far)
-            self._count = so_far[:, -1].max()
+            self._count = so_far[:, -1].max()  # all blocks loop for as long as the fullest
 
     def take(self, window: Window, array: jax.Array) -> jax.Array:
         """From `[N, ...]`, the tokens at these places in the queue: `[blocks, size, ...]`."""
@@ -46,7 +51,7 @@ class Queue:
         if self._order is None:
             return self.axis.loop(body, carry)
         tile, small = self.axis.tile, self._small_tile or 0
-        # Up to two small tiles are quicker than a large one.
+        # Two small tiles are quicker than a large one, so leave up to that many tokens for them.
         tiles = (self._count + tile - 1 - 2 * small) // tile
         carry, reached = self.axis.loop_over(0, tiles, body, carry), tiles * tile
         if small:

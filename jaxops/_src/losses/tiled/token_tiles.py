@@ -1,6 +1,5 @@
 """The loop over tiles of tokens with all their classes, which can measure and differentiate."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,7 +14,7 @@ from jaxops._src.losses.windows import Window
 
 NO_GRADIENTS = (False, False, False)
 _Sums = tuple[jax.Array | None, jax.Array | None]  # the blocks' terms for the kernel and the bias
-_State = tuple[Found, jax.Array | None, _Sums]  # in the middle is the gradient of x
+_State = tuple[Found, jax.Array | None, _Sums]  # what was found, the gradient of x, the sums
 
 
 def sweep(
@@ -32,42 +31,37 @@ def sweep(
     tokens, padding, products = job.plan.tokens, job.plan.padding, job.products
     class_axis = job.tiling.class_axis
     layers = [_padded(layer, class_axis, padding) for layer in job.layers]
-    # A bfloat16 gradient is stored as such, where that does not make XLA widen it again.
+    # The gradient of a bfloat16 `x` is kept in bfloat16, except on a CPU, where XLA would widen the
+    # whole array at each update.
     stored = job.target.operand_dtype(products.narrow)
     stored = stored if stored == jnp.bfloat16 else products.wide
 
     def compute(wanted: Sequence[bool], window: Window) -> _State[Found]:
         xs, weights, data = job.tokens(window)
-        logits = job.logits([layer._replace(x=x) for layer, x in zip(layers, xs, strict=True)])
+        logits = job.logits(xs, layers)
         here = part(logits, Tile.whole(logits[0], 2, job.class_weights, padding), weights, data)
         found, dlogits = step(here, any(wanted))
         if dlogits is None:
             return found, None, (None, None)
-        return (
-            found,
-            products.for_x(dlogits, layers[0].kernel, here.counted).astype(stored)
-            if wanted[0]
-            else None,
-            (
-                products.for_kernel(dlogits, xs[0], here.counted) if wanted[1] else None,
-                products.for_bias(dlogits) if wanted[2] else None,
-            ),
-        )
-
-    def put(window: Window, old: Found, new: Found) -> Found:
-        return jax.tree.map(functools.partial(window.put, axis=1), old, new)
+        wants_x, wants_kernel, wants_bias = wanted
+        kernel = layers[0].kernel
+        dx = products.for_x(dlogits, kernel, here.counted).astype(stored) if wants_x else None
+        dkernel = products.for_kernel(dlogits, xs[0], here.counted) if wants_kernel else None
+        return found, dx, (dkernel, products.for_bias(dlogits) if wants_bias else None)
 
     def body(window: Window, carry: _State[Found]) -> _State[Found]:
         found, dx, sums = compute(wanted, window)
         dx = None if carry[1] is None or dx is None else window.put(carry[1], dx, 1)
-        return put(window, carry[0], found), dx, jax.tree.map(jnp.add, carry[2], sums)
+        return window.put_all(carry[0], found, 1), dx, jax.tree.map(jnp.add, carry[2], sums)
 
     def measure_only(window: Window, carry: _State[Found]) -> _State[Found]:
-        return put(window, carry[0], compute(NO_GRADIENTS, window)[0]), carry[1], carry[2]
+        found, _, _ = compute(NO_GRADIENTS, window)
+        return window.put_all(carry[0], found, 1), carry[1], carry[2]
 
     def per_token(like: jax.Array) -> jax.Array:
         return jnp.zeros((tokens.blocks, tokens.length, *like.shape[2:]), like.dtype)
 
+    # The loop starts from zeros, whose shapes come from tracing one tile.
     found, dx, sums = jax.eval_shape(lambda: compute(wanted, Window(0, tokens.tile, None)))
     found, dx = jax.tree.map(per_token, (found, dx))
     start = found, dx, jax.tree.map(jnp.zeros_like, sums)

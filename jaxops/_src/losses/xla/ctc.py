@@ -50,6 +50,8 @@ def forward(
     picked = jax.vmap(_columns, (int(spec.time_major), 0))(args.logits, classes)
     place = jnp.arange(classes.shape[1], dtype=jnp.int32)[None, None]
     is_blank = place == args.labels.shape[1]
+    # Padding is made harmless here, as `lattice.paths` asks: a padded label has probability 0, and
+    # a padded frame is a certain blank.
     emitted = jnp.where(
         real[..., None] & (is_blank | (place < args.label_lengths[:, None, None])),
         softmax.log_probabilities(picked, by_row) * math.log2(math.e),
@@ -59,7 +61,8 @@ def forward(
     total = paths.total
     loss = -(jnp.log(total.mantissa) + math.log(2) * total.exponent)
     loss = jnp.where(jnp.isneginf(total.exponent), jnp.inf, jnp.where(loss > 0, loss, 0))
-    loss = jnp.where((real & ~(by_row.rest > -1)).any(1), jnp.nan, loss)  # a frame has no softmax
+    # A frame with NaN, or with no finite logit, has no softmax. Its `rest` is then NaN or -1.
+    loss = jnp.where((real & ~(by_row.rest > -1)).any(1), jnp.nan, loss)
     if wanted is None:
         return (loss,), ()
     return (loss,), (loss, _occupancy(paths, emitted), known.peak, known.rest)
@@ -75,6 +78,7 @@ def backward(
 ) -> CtcArgs:
     loss, occupancy, *known = saved
     classes = args.logits.shape[2]
+    # `used` is the occupancy of each class, `[B, T, V]`: the sum over the labels of that class.
     if target.platform == "cpu" and classes > _FEW_CLASSES:
         nothing = jnp.zeros((occupancy.shape[1], classes), occupancy.dtype)
         used = jax.vmap(lambda labels, each: nothing.at[:, labels].add(each))(
@@ -83,11 +87,11 @@ def backward(
     else:  # on a GPU a scatter would use atomics, whose results do not repeat
         one_hot = jax.nn.one_hot(args.labels, classes, dtype=occupancy.dtype)
         used = jnp.einsum("btl,blv->btv", occupancy, one_hot, precision=lax.Precision.HIGHEST)
+    # A frame's occupancies add up to 1, so the blank has whatever the labels leave.
     is_blank = (jnp.arange(classes, dtype=jnp.int32) == spec.blank)[None, None]
     used = jnp.where(is_blank, jnp.maximum(1 - occupancy.sum(2, keepdims=True), 0), used)
-    weight = jnp.where(_real_frames(spec, args), row_weights(loss, cotangents)[:, None], 0)[
-        ..., None
-    ]
+    weight = jnp.where(_real_frames(spec, args), row_weights(loss, cotangents)[:, None], 0)
+    weight = weight[..., None]
     if spec.time_major:
         used, weight = used.swapaxes(0, 1), weight.swapaxes(0, 1)
     p = jnp.exp(softmax_of(args).log_probabilities(args.logits, Normaliser(*known)))
@@ -102,6 +106,7 @@ def row_weights(loss: jax.Array, cotangents: Cotangents) -> jax.Array:
 
 
 def _occupancy(paths: Paths, emitted: jax.Array) -> jax.Array:
+    """`[B, T, L]`: the share of the total probability that is at each label in each frame."""
     assert paths.from_start and paths.from_end
     factors = paths.from_start, paths.from_end, Scaled.exp2(emitted[..., :-1])
     total = jax.tree.map(lambda each: each[:, None, None], paths.total)

@@ -31,11 +31,13 @@ class Scaled(NamedTuple):
         return cls(jnp.exp2(jnp.where(jnp.isinf(power), 0, power - whole)), whole)
 
     def plus(self, other: "Scaled") -> "Scaled":
+        """The sum, under the larger of the two exponents."""
         top = jnp.maximum(self.exponent, other.exponent)
         return Scaled(self.over_exp2(top) + other.over_exp2(top), top)
 
     def times(self, other: "Scaled") -> "Scaled":
         """The product, with a mantissa in `[1, 2)`."""
+        # The product's own exponent is read from its bits, and moved over to ours.
         info, product = jnp.finfo(self.mantissa.dtype), self.mantissa * other.mantissa
         bits = lax.bitcast_convert_type(product, jnp.dtype(f"int{info.bits}"))
         shift = (bits >> info.nmant) - (info.maxexp - 1)
@@ -45,6 +47,7 @@ class Scaled(NamedTuple):
     def over_exp2(self, power: jax.Array) -> jax.Array:
         """This over `2**power`, as a float. It must not be much above 1."""
         info, rest = jnp.finfo(self.mantissa.dtype), self.exponent - power
+        # `2**rest` is built from its bits, which is exact and cheaper than `exp2`.
         bias = info.maxexp - 1
         biased = jnp.where(rest > -bias, rest + bias, 0)  # 0 for the NaN of `-inf - -inf` too
         bits = biased.astype(f"int{info.bits}") << info.nmant
@@ -71,16 +74,19 @@ def paths(
     (_, frames, places), ways = emitted.shape, 1 + both
 
     def each_way(forward: jax.Array, backward: jax.Array) -> jax.Array:
+        """Stacks the two directions on a first axis, so that one loop runs both."""
         return jnp.stack([forward, backward][:ways])
 
     labels = each_way(labels, labels[:, ::-1])
     differs = jnp.pad(labels[..., 1:] != labels[..., :-1], ((0, 0), (0, 0), (1, 0)))
+    # Reversed labels have their padding in front, so that direction starts after it.
     first = each_way(jnp.zeros_like(label_lengths), places - 1 - label_lengths)
     place = jnp.arange(places, dtype=jnp.int32)
     ones = jnp.ones((*first.shape, places), emitted.dtype)
     blanks = Scaled(ones, jnp.where(place[None, None] == first[..., None], 0 * ones, -jnp.inf))
 
     def reaching_blanks(blanks: Scaled, labels: Scaled) -> Scaled:
+        """What arrives at each blank: from itself, and from the label before it."""
         widths = ((0, 0), (0, 0), (1, 0))
         before = jnp.pad(labels.exponent, widths, constant_values=-jnp.inf)
         return blanks.plus(Scaled(jnp.pad(labels.mantissa, widths), before))
@@ -93,6 +99,8 @@ def paths(
             for at in (frame, frames - 1 - frame)
         )
         at_blanks = reaching_blanks(*state)
+        # A label is entered from its blank, and also from the label before if they differ. Those
+        # two together are just what reaches its blank.
         entering = jax.tree.map(
             lambda a, b: jnp.where(differs, a[..., :-1], b[..., :-1]), at_blanks, state[0]
         )

@@ -13,7 +13,11 @@ from jaxops._src.losses.xla.normaliser import capped, through_cap
 
 
 class Moments(NamedTuple):
-    """The log-sum-exp, in parts that lose nothing when the label is nearly certain."""
+    """The sums over one position's classes from which its loss and gradient follow.
+
+    The log-sum-exp is `peak + log(rest + exp(picked - peak))`. The label's term is kept apart from
+    `rest` so that nothing is rounded away when the label is nearly certain.
+    """
 
     peak: jax.Array  # the largest logit, but finite
     rest: jax.Array  # sum of exp(logit - peak), without the label
@@ -51,6 +55,7 @@ def measure(
     left_out, terms = _terms(z, peak, targets, tile, indexed)
     rest = terms.sum(tile.axis)
     if targets.soft:
+        # With no label, one class at the peak takes its place. Any that tie with it go back in.
         picked, rest = peak, rest + (left_out.sum(tile.axis, dtype=z.dtype) - 1)
     elif indexed:
         labels = jnp.expand_dims(targets.labels, tile.axis)
@@ -69,12 +74,15 @@ def merge(first: Moments, second: Moments) -> Moments:
     peak = jnp.maximum(first.peak, second.peak)
 
     def rebased(part: Moments) -> Moments:
+        """A tile's moments, measured from the common peak."""
         rise, gap = peak - part.peak, part.gap
         if gap is not None and part.mass is not None:
             gap += jnp.where(part.mass == 0, 0, part.mass * rise)
         return part._replace(rest=part.rest * jnp.exp(-rise), gap=gap)
 
-    return jax.tree.map(jnp.add, rebased(first), rebased(second))._replace(peak=peak)
+    # Only one tile has the label, and `picked` is 0 in the other, so even that is a sum.
+    total: Moments = jax.tree.map(jnp.add, rebased(first), rebased(second))
+    return total._replace(peak=peak)
 
 
 def outputs(spec: LossSpec, moments: Moments, targets: Targets) -> Arrays:
@@ -122,6 +130,7 @@ def gradient(
 
     z, at_label = _capped(spec, logits, targets, tile), jnp.exp(moments.picked - moments.peak)
     total, counted = moments.rest + at_label, targets.weight != 0
+    # The gradient is `on_label * (p - one_hot) + on_all * p - weight * q`, with p the softmax.
     on_label = targets.label_weight * _label_share(spec, targets)
     on_all = jnp.zeros_like(total) if moments.mass is None else targets.weight * moments.mass
     if spec.z_loss:
@@ -133,7 +142,8 @@ def gradient(
         terms = jnp.exp(-(column(moments.peak) - z))
     result = terms * column((on_label + on_all) / total)
     if not targets.soft:
-        exact = (on_all * at_label - on_label * moments.rest) / total  # p - 1 would cancel
+        # At the label, `p - 1` would cancel when p is near 1. It equals `-rest / total`.
+        exact = (on_all * at_label - on_label * moments.rest) / total
         if indexed and moments.mass is None and spec.soft_cap is None:
             result = jnp.where(column(counted), result, 0)
             return _put(result, jnp.where(counted, exact, 0), targets, tile)
@@ -156,7 +166,7 @@ def scaled(targets: Targets, cotangent: jax.Array) -> Targets:
 def _terms(
     z: jax.Array, peak: jax.Array, targets: Targets, tile: Tile, indexed: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Which classes `rest` leaves out, and its terms."""
+    """A mask of the classes that `rest` leaves out, and `exp(z - peak)` with 0 for those."""
     above = z - jnp.expand_dims(peak, tile.axis)
     if targets.soft:
         # Not `above == 0`, which XLA may round differently for each of its readers.
@@ -186,10 +196,12 @@ def _put(array: jax.Array, at_label: jax.Array, targets: Targets, tile: Tile) ->
 
 
 def _log_sum(moments: Moments) -> jax.Array:
+    """The log-sum-exp, less `peak`."""
     return jnp.log1p(moments.rest + jnp.expm1(moments.picked - moments.peak))
 
 
 def _label_share(spec: LossSpec, targets: Targets) -> float:
+    """The part of the target that lies on the label, as opposed to being spread."""
     return 0.0 if targets.soft else 1 - spec.label_smoothing
 
 
@@ -198,6 +210,7 @@ def _capped(spec: LossSpec, logits: jax.Array, targets: Targets, tile: Tile) -> 
 
 
 def _spread(spec: LossSpec, targets: Targets, tile: Tile) -> jax.Array:
+    """`q`: the part of the target that is spread over the classes (see `Targets`)."""
     q = jnp.asarray(spec.label_smoothing / tile.classes, targets.weight.dtype)
     if targets.soft:
         q += (1 - spec.label_smoothing) * targets.labels.astype(q.dtype)

@@ -21,7 +21,7 @@ class Softmax(NamedTuple):
         return capped(logits.astype(self.scale.dtype), self.soft_cap)
 
     def log_probabilities(self, logits: jax.Array, known: "Normaliser") -> jax.Array:
-        """Of these logits, whose last axis may hold any of a row's classes."""
+        """The log-softmax of these logits, whose last axis may hold any of a row's classes."""
         # Logits that were computed a second time may be a rounding error above their peak.
         below = jnp.maximum(known.peak[..., None] - self.capped(logits), 0)
         return -(below * self.scale + jnp.log1p(known.rest)[..., None])
@@ -36,12 +36,12 @@ class Normaliser(NamedTuple):
 
     @classmethod
     def empty(cls, softmax: Softmax, shape: tuple[int, ...]) -> "Normaliser":
-        """Of no classes at all."""
+        """The normaliser of no classes at all."""
         zero = jnp.zeros(shape, softmax.scale.dtype)
         return cls(zero + jnp.finfo(zero.dtype).min, zero - 1, zero if softmax.entropy else None)
 
     def entropy(self) -> jax.Array:
-        """Of each row, in nats."""
+        """The entropy of each row, in nats."""
         assert self.gap is not None
         return jnp.log1p(self.rest) + self.gap / (1 + self.rest)
 
@@ -54,7 +54,7 @@ def capped(logits: jax.Array, cap: float | None) -> jax.Array:
 
 
 def through_cap(gradient: jax.Array, capped: jax.Array, cap: float | None) -> jax.Array:
-    """From the gradient of the capped logits to that of the logits."""
+    """Turns the gradient of the capped logits into that of the logits."""
     if cap is None:
         return gradient
     return jnp.where(jnp.isneginf(capped), 0, gradient * (1 - (capped / cap) ** 2))

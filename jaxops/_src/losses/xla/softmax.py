@@ -15,7 +15,8 @@ from jaxops._src.losses.windows import Axis, Window
 from jaxops._src.losses.xla import moments, normaliser
 from jaxops._src.losses.xla.moments import Moments
 
-_FEW_LOGITS, _CACHED_LOGITS = 2**12, 2**19
+_FEW_LOGITS = 2**12  # up to here, comparing every column with the label is quick enough
+_CACHED_LOGITS = 2**19  # about as many as stay in a CPU's cache
 
 
 def cross_entropy(
@@ -69,19 +70,29 @@ def backward(
 
 
 def _indexes(target: Target, args: LogitsArgs) -> bool:
-    """On a CPU, comparing every column with the label takes as long as the rest of a pass."""
+    """Whether to look each label up, rather than compare every column with it.
+
+    On a CPU, those comparisons take as long as the rest of a pass.
+    """
     size = args.logits.size
     return target.platform == "cpu" and isinstance(size, int) and size > _FEW_LOGITS
 
 
 def _keeps_terms(target: Target, args: LogitsArgs) -> bool:
-    """On a CPU, `exp` is most of the cost, and its results can wait in the gradient's memory."""
+    """Whether XLA should keep the forward pass's exponentials for the backward pass.
+
+    On a CPU, `exp` is most of the cost. If the logits are wide, its results can wait in the memory
+    that their gradient will take.
+    """
     fit = args.logits.dtype == args.targets.weight.dtype
     return _indexes(target, args) and (fit or target.devices > 1)
 
 
 def _moments_in_cache(spec: LossSpec, target: Target, args: LogitsArgs) -> Moments:
-    """On a CPU, XLA writes out whatever it sums. For a few positions at a time, that is cheap."""
+    """The moments, a few positions at a time.
+
+    On a CPU, XLA writes out any array that it sums. In small pieces, that array stays in the cache.
+    """
     logits, targets = args
     outer, inner = math.prod(logits.shape[: spec.axis]), math.prod(logits.shape[spec.axis + 1 :])
     tail = (inner,) if inner > 1 else ()  # XLA would copy the logits to drop an axis of size 1
@@ -96,7 +107,7 @@ def _moments_in_cache(spec: LossSpec, target: Target, args: LogitsArgs) -> Momen
         found, _ = cross_entropy(
             dataclasses.replace(spec, axis=1), target, LogitsArgs(z, part), None
         )
-        return jax.tree.map(lambda old, new: window.put(old, new, axis // 2), carry, found)
+        return window.put_all(carry, found, min(axis, 1))  # the moments have no axis of classes
 
     found = positions.loop(body, moments.empty(spec, targets, (outer, *tail)))
-    return jax.tree.map(lambda each: each.reshape(targets.weight.shape), found)
+    return Moments(*(each.reshape(targets.weight.shape) for each in found if each is not None))
