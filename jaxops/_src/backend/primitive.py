@@ -28,7 +28,7 @@ The rules below come in this order:
 
 1. Types: `_result_avals`.
 2. Running: `_lower` chooses an implementation, now that the hardware is known.
-3. Derivatives: `_jvp` writes the second pair of equations above. `_transpose` is only for
+3. Derivatives: `_jvp` writes the two equations shown for `jax.jvp`. `_transpose` is only for
    `jax.linear_transpose`.
 4. `vmap`: `_batch` replaces the call by a mapped one (mapping.py).
 5. Dead code: `_drop_unused` stops a pass from saving residuals that nothing reads.

@@ -1,7 +1,7 @@
 """Other frameworks' arrays: reading them bit for bit, and rearranging them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Protocol, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,42 @@ from jaxops._src import checks
 from jaxops._src.rnn.config import RnnConfig
 from jaxops._src.rnn.params import Params, check_params
 
-# A NumPy array, which needs no compiling and holds float64 in any mode; or else a JAX tracer.
-Array = Any
+# Weights are rearranged in NumPy, which compiles nothing and keeps float64 whatever JAX's mode.
+# Only a tracer stays a JAX array.
+Array = np.ndarray | jax.Array
 Arrays = dict[str, Array]
 
 _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 _GATE_ORDER = {"lstm": "ifgo", "gru": "rzn"}
 
 
-def read(name: str, value: Any, ndim: int | None = None) -> Array:
+class Tensor(Protocol):
+    """What we use of a PyTorch tensor."""
+
+    @property
+    def dtype(self) -> object: ...
+    def detach(self) -> "Tensor": ...
+    def cpu(self) -> "Tensor": ...
+    def float(self) -> "Tensor": ...
+    def numpy(self) -> np.ndarray: ...
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    """Recognises a PyTorch tensor without importing PyTorch."""
+    return hasattr(value, "detach")
+
+
+def from_tensor(tensor: Tensor) -> np.ndarray:
+    """A tensor's values. `Tensor.numpy` refuses bfloat16, so that comes back as float32."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if _is_bfloat16(tensor) else tensor).numpy()
+
+
+def _is_bfloat16(tensor: Tensor) -> bool:
+    return "bfloat16" in str(tensor.dtype)
+
+
+def read(name: str, value: object, ndim: int | None = None) -> Array:
     """Returns a weight in its own dtype. Python numbers take JAX's default."""
     try:
         array = _unwrap(value)
@@ -36,16 +63,15 @@ def read(name: str, value: Any, ndim: int | None = None) -> Array:
     return array
 
 
-def _unwrap(value: Any) -> Array:
+def _unwrap(value: object) -> Array:
     if isinstance(value, jax.core.Tracer):
         return value
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if "bfloat16" in str(value.dtype):  # which Tensor.numpy refuses
-            return value.float().numpy().astype(jnp.bfloat16)
-        return value.numpy()
+    if is_tensor(value):
+        array = from_tensor(value)
+        return array.astype(jnp.bfloat16) if _is_bfloat16(value) else array
     if isinstance(value, list | tuple):
         array = np.asarray(value)
+        # A list of arrays has a dtype of its own to keep. Python numbers take JAX's default.
         if array.dtype.kind in "if" and not hasattr(next(iter(value), None), "dtype"):
             return array.astype(jax.dtypes.canonicalize_dtype(float))
         return array
@@ -67,8 +93,10 @@ def check_shape(name: str, array: Array, expected: tuple[int, ...], why: str) ->
 def concatenate(parts: Sequence[Array]) -> Array:
     """Joins along the last axis. Mixed dtypes widen, which is exact."""
     dtype = checks.common_dtype(*(part.dtype for part in parts))
-    join: Any = jnp if any(isinstance(part, jax.core.Tracer) for part in parts) else np
-    return join.concatenate([part.astype(dtype) for part in parts], axis=-1)
+    parts = [part.astype(dtype) for part in parts]
+    if any(isinstance(part, jax.core.Tracer) for part in parts):
+        return jnp.concatenate(parts, axis=-1)
+    return np.concatenate(parts, axis=-1)
 
 
 def reorder_gates(array: Array, cell: str, order: str) -> Array:
@@ -84,9 +112,11 @@ def to_jax(array: Array) -> jax.Array:
     """A JAX array of the same dtype. float64 stays in NumPy while JAX would round it."""
     if isinstance(array, jax.core.Tracer):
         return jnp.asarray(array)
-    # JAX may keep the buffer that it is given, and PyTorch updates its weights in place.
-    own: Any = np.array(array, order="C")
-    return jnp.asarray(own) if jax.dtypes.canonicalize_dtype(own.dtype) == own.dtype else own
+    # This must be a copy: JAX may keep the buffer that it is given, and PyTorch updates in place.
+    own = np.array(array, order="C")
+    if jax.dtypes.canonicalize_dtype(own.dtype) == own.dtype:
+        return jnp.asarray(own)
+    return cast(jax.Array, own)  # jaxops accepts it wherever it accepts a JAX array
 
 
 def to_params(layers: Sequence[Mapping[str, Arrays]]) -> Params:
@@ -100,7 +130,7 @@ def to_params(layers: Sequence[Mapping[str, Arrays]]) -> Params:
     }
 
 
-def from_params(config: RnnConfig, params: Any) -> dict[tuple[int, str], Arrays]:
+def from_params(config: RnnConfig, params: Params) -> dict[tuple[int, str], Arrays]:
     """Checks `params`, and returns the weights by layer and direction, in the states' order."""
     found = {}
     checked = check_params(config, params)

@@ -70,8 +70,7 @@ def fold_batch_norm(
         raise ValueError("variance + eps must be positive; check that variance is not the mean")
     factor = values.get("scale", 1) / (jnp if traced else np).sqrt(spread)
     shift = (values.get("bias", 0) - values["mean"]) * factor + values.get("offset", 0)
-    scaled = factor.reshape(
-        [-1 if at == axis else 1 for at in range(weights.ndim)]
-    ) * weights.astype(wide)
+    along_outputs = [-1 if at == axis else 1 for at in range(weights.ndim)]
+    scaled = factor.reshape(along_outputs) * weights.astype(wide)
     bias_dtype = weights.dtype if bias is None else vectors["bias"].dtype
     return arrays.to_jax(scaled.astype(weights.dtype)), arrays.to_jax(shift.astype(bias_dtype))

@@ -1,7 +1,7 @@
 """Cells that were found one by one, and the network that they make together."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxops._src.interop import arrays
 from jaxops._src.rnn.config import GATES, RnnConfig
@@ -19,18 +19,31 @@ _APART = "convert them one at a time and chain the calls to jaxops.rnn"
 class Cell(NamedTuple):
     """One direction of one layer, with its weights under jaxops's names and in its layouts."""
 
-    name: str  # where the user will find it
+    name: str  # for errors: where the user will find it
     kind: str
     weights: arrays.Arrays
     reset_after: bool = True
     recurrent_dropout: float = 0.0
+
+    @property
+    def hidden_size(self) -> int:
+        """As in `RnnConfig`."""
+        return self.weights["recurrent_kernel"].shape[0]
+
+    @property
+    def bias(self) -> str:
+        """Which biases it has, as `RnnConfig` names that."""
+        return _BIAS_MODES["input_bias" in self.weights, "recurrent_bias" in self.weights]
 
 
 Layer = dict[str, Cell]  # by direction
 
 
 def kind_of(name: str, width: int, hidden: int, option: str, activation: str) -> str:
-    """The cell that has `width` rows of gates. Only a one-gate cell has a choice of activation."""
+    """The kind of cell whose gates together are `width` wide.
+
+    Only a one-gate cell has a choice of `activation`. `option` is what to call that in errors.
+    """
     kinds = [kind for kind, gates in GATES.items() if gates * hidden == width]
     if not kinds:
         raise ValueError(
@@ -47,7 +60,7 @@ def kind_of(name: str, width: int, hidden: int, option: str, activation: str) ->
     return kinds[0]
 
 
-def stock_class(value: Any, package: str, method: str) -> str | None:
+def stock_class(value: object, package: str, method: str) -> str | None:
     """The name of the class in `package` that defines `value.method`, if that is where it is.
 
     A subclass that overrides the method may compute anything, so it counts as unknown.
@@ -67,11 +80,11 @@ def assemble(layers: Sequence[Layer]) -> tuple[RnnConfig, Params]:
     config = RnnConfig(
         first.kind,
         first.weights["input_kernel"].shape[0],
-        shared["hidden_size"],
+        first.hidden_size,
         num_layers=len(layers),
         bidirectional=len(layers[0]) == 2,
         reverse=list(layers[0]) == ["reverse"],
-        bias=shared["bias"],
+        bias=first.bias,
         reset_after=first.reset_after,
     )
     for index, layer in enumerate(layers):
@@ -89,11 +102,12 @@ def assemble(layers: Sequence[Layer]) -> tuple[RnnConfig, Params]:
     return config, arrays.to_params(weights)
 
 
-def _traits(layer: Layer, cell: Cell) -> dict[str, Any]:
+def _traits(layer: Layer, cell: Cell) -> dict[str, object]:
+    """What all the cells of one network must agree on."""
     return {
         "cell": cell.kind,
-        "hidden_size": cell.weights["recurrent_kernel"].shape[0],
+        "hidden_size": cell.hidden_size,
         "directions": tuple(layer),
         "reset_after": cell.reset_after,
-        "bias": _BIAS_MODES["input_bias" in cell.weights, "recurrent_bias" in cell.weights],
+        "bias": cell.bias,
     }

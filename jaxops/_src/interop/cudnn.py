@@ -1,7 +1,7 @@
 """cuDNN's flat weight buffer."""
 
+import itertools
 import math
-from typing import Any
 
 import jax
 
@@ -10,7 +10,7 @@ from jaxops._src.rnn.config import RnnConfig, check_config
 from jaxops._src.rnn.params import Params, weight_shapes
 
 
-def rnn_from_cudnn(config: RnnConfig, flat: Any) -> Params:
+def rnn_from_cudnn(config: RnnConfig, flat: object) -> Params:
     """Unpacks cuDNN's flat weight buffer. It works under `jit` and `grad`.
 
     The buffer holds every matrix (per layer and direction: W, R, then any projection, each
@@ -79,17 +79,14 @@ def _layout(config: RnnConfig) -> dict[tuple[int, str, str], tuple[int, ...]]:
         "peephole=True": config.peephole,
         "reset_after=False": not config.reset_after,
     }
-    for option in filter(lacks.get, lacks):
+    if option := next(filter(lacks.get, lacks), None):
         raise ValueError(f"config has {option}, which cuDNN's recurrent networks do not have")
-    return {
-        (layer, direction, name): shapes[name]
-        for names in (
-            ("input_kernel", "recurrent_kernel", "projection"),
-            ("input_bias", "recurrent_bias"),
-        )
-        for layer in range(config.num_layers)
-        for shapes in [weight_shapes(config, layer)]
-        for direction in config.directions
-        for name in names
-        if name in shapes
-    }
+    layout = {}
+    matrices = "input_kernel", "recurrent_kernel", "projection"
+    for names in (matrices, ("input_bias", "recurrent_bias")):
+        for layer in range(config.num_layers):
+            shapes = weight_shapes(config, layer)
+            for direction, name in itertools.product(config.directions, names):
+                if name in shapes:
+                    layout[layer, direction, name] = shapes[name]
+    return layout

@@ -3,10 +3,11 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeGuard
 
 from jaxops._src import checks
 from jaxops._src.interop import cells, flax_cells
+from jaxops._src.interop.modules import FlaxModule
 from jaxops._src.rnn.config import RnnConfig
 from jaxops._src.rnn.params import Params
 
@@ -14,7 +15,7 @@ _SIDES = {"forward": "forward_rnn", "reverse": "backward_rnn"}
 
 
 def rnn_from_flax(
-    layers: Any, variables: Any = None, *, activation: str | None = None
+    layers: object, variables: object = None, *, activation: str | None = None
 ) -> tuple[RnnConfig, Params]:
     """Converts Flax recurrent modules, linen or nnx, or their parameters.
 
@@ -72,25 +73,32 @@ class _Walk:
     notes: list[str] = dataclasses.field(default_factory=list)
     flipped: bool = False  # whether Flax's sequence is now last step first
 
-    def add(self, name: str, source: Any, variables: Any) -> None:
+    def add(self, name: str, source: object, variables: object) -> None:
+        """Adds the layers of `source`, which is anything that `rnn_from_flax` takes."""
         if isinstance(source, list | tuple):
             variables = [None] * len(source) if variables is None else variables
             if not isinstance(variables, list | tuple) or len(variables) != len(source):
                 raise ValueError(f"variables must be a list of {len(source)}, one for each layer")
             for index, pair in enumerate(zip(source, variables, strict=True)):
                 self.add(f"{name}[{index}]", *pair)
+        elif isinstance(source, Mapping):
+            _check_no_variables(name, variables)
+            self._add_layer(name, None, _parameters(name, source))
+        elif not _is_module(source):
+            raise TypeError(
+                f"{name} must be a Flax module or its parameters, got {type(source).__name__}"
+            )
         elif _class_of(source) == "Sequential" and _is_nnx(source):
             self.add(name, list(source.layers), variables)
         elif _class_of(source) == "Sequential":
-            tree = _parameters(name, source, variables)
+            tree = _parameters(name, _variables_of(name, source, variables))
             keys = [f"layers_{index}" for index in range(len(source.layers))]
             flax_cells.check_keys(name, tree, keys)
             self.add(name, list(source.layers), [tree[key] for key in keys])
         else:
-            module = None if isinstance(source, Mapping) else source
-            self._add_layer(name, module, _parameters(name, source, variables))
+            self._add_layer(name, source, _parameters(name, _variables_of(name, source, variables)))
 
-    def _add_layer(self, name: str, module: Any, tree: Mapping[str, Any]) -> None:
+    def _add_layer(self, name: str, module: FlaxModule | None, tree: Mapping[str, object]) -> None:
         if getattr(module, "time_major", False):
             self.notes.append(f"{name} has time_major=True: pass the same to jaxops.rnn")
         if _class_of(module) == "Bidirectional" or (module is None and "forward_rnn" in tree):
@@ -99,24 +107,28 @@ class _Walk:
         reverse = getattr(module, "reverse", False)
         direction = "reverse" if reverse != self.flipped else "forward"
         self.layers.append({direction: self._cell(name, module, tree)})
-        self.flipped ^= reverse and not module.keep_order
+        if module is not None and reverse and not module.keep_order:
+            self.flipped = not self.flipped
 
-    def _both_directions(self, name: str, module: Any, tree: Mapping[str, Any]) -> cells.Layer:
-        forward, backward = (getattr(module, key, None) for key in _SIDES.values())
-        if module is not None and not _concatenates(module.merge_fn):
-            raise ValueError(
-                f"{name} has its own merge_fn, but jaxops concatenates; convert it with the "
-                "default, and merge the two halves of y yourself"
-            )
-        if module is not None and "forward_rnn" in tree and _cell_of(forward) is _cell_of(backward):
-            tree = {"backward_rnn": tree["forward_rnn"], **tree}  # linen stores a shared cell once
+    def _both_directions(
+        self, name: str, module: FlaxModule | None, tree: Mapping[str, object]
+    ) -> cells.Layer:
+        if module is not None:
+            if not _concatenates(module.merge_fn):
+                raise ValueError(
+                    f"{name} has its own merge_fn, but jaxops concatenates; convert it with the "
+                    "default, and merge the two halves of y yourself"
+                )
+            shared = _cell_of(module.forward_rnn) is _cell_of(module.backward_rnn)
+            if shared and "forward_rnn" in tree:  # linen stores a shared cell only once
+                tree = {"backward_rnn": tree["forward_rnn"], **tree}
         flax_cells.check_keys(name, tree, list(_SIDES.values()))
         return {
             direction: self._cell(f"{name}[{key!r}]", getattr(module, key, None), tree[key])
             for direction, key in _SIDES.items()
         }
 
-    def _cell(self, name: str, module: Any, tree: Mapping[str, Any]) -> cells.Cell:
+    def _cell(self, name: str, module: FlaxModule | None, tree: object) -> cells.Cell:
         # An RNN made in a compact method has no level of its own: its cell belongs to the parent.
         tree = _without_rngs(name, tree)
         if "cell" in tree:
@@ -136,32 +148,40 @@ class _Walk:
         return flax_cells.from_module(name, cell, tree, self.notes)
 
 
-def _class_of(module: Any) -> str | None:
+def _class_of(module: object) -> str | None:
     return cells.stock_class(module, "flax", "__call__")
 
 
-def _cell_of(module: Any) -> Any:
+def _cell_of(module: FlaxModule) -> FlaxModule:
     return module.cell if _class_of(module) == "RNN" else module
 
 
-def _is_nnx(value: Any, kind: str = "Module") -> bool:
+def _is_nnx(value: object, kind: str = "Module") -> bool:
     bases = type(value).__mro__
     return any(cls.__name__ == kind and cls.__module__.startswith("flax.nnx") for cls in bases)
 
 
-def _parameters(name: str, source: Any, variables: Any) -> Mapping[str, Any]:
-    if isinstance(source, Mapping) or _is_nnx(source):
-        if variables is not None:
-            raise ValueError(f"variables is for linen modules; {name} has its own, so omit it")
-        variables = source if isinstance(source, Mapping) else _nnx_tree(source)
-    elif not hasattr(source, "scope"):
-        raise TypeError(
-            f"{name} must be a Flax module or its parameters, got {type(source).__name__}"
-        )
-    elif variables is None:
-        if source.scope is None:
-            raise ValueError(f"{name} is a linen module, so pass its variables as well")
-        variables = source.variables
+def _is_module(value: object) -> TypeGuard[FlaxModule]:
+    return _is_nnx(value) or hasattr(value, "scope")  # which every linen module has
+
+
+def _check_no_variables(name: str, variables: object) -> None:
+    if variables is not None:
+        raise ValueError(f"variables is for linen modules; {name} has its own, so omit it")
+
+
+def _variables_of(name: str, module: FlaxModule, given: object) -> object:
+    """An nnx module holds its variables, and so does a bound linen one. Others need them given."""
+    if _is_nnx(module):
+        _check_no_variables(name, given)
+        return _nnx_tree(module)
+    if given is None and module.scope is None:
+        raise ValueError(f"{name} is a linen module, so pass its variables as well")
+    return module.variables if given is None else given
+
+
+def _parameters(name: str, variables: object) -> Mapping[str, object]:
+    """The tree of weights, from variables with or without the "params" level."""
     tree = _without_rngs("variables", variables)
     if "params" not in tree:
         return tree
@@ -169,7 +189,8 @@ def _parameters(name: str, source: Any, variables: Any) -> Mapping[str, Any]:
     return _without_rngs(name, tree["params"])
 
 
-def _nnx_tree(module: Any) -> dict[str, Any]:
+def _nnx_tree(module: object) -> dict[str, object]:
+    """An nnx module's variables as nested dicts, found without importing Flax."""
     return {
         key: _nnx_tree(value) if _is_nnx(value) else value
         for key, value in vars(module).items()
@@ -177,13 +198,13 @@ def _nnx_tree(module: Any) -> dict[str, Any]:
     }
 
 
-def _without_rngs(name: str, tree: Any) -> dict[str, Any]:
-    """nnx keeps the keys that draw a carry beside the weights."""
+def _without_rngs(name: str, tree: object) -> dict[str, object]:
+    """The tree without "rngs", under which nnx keeps the keys that draw a random carry."""
     if not isinstance(tree, Mapping):
         raise TypeError(f"{name} must be a dict of parameters, got {type(tree).__name__}")
     return {key: value for key, value in tree.items() if key != "rngs"}
 
 
-def _concatenates(merge_fn: Any) -> bool:
+def _concatenates(merge_fn: object) -> bool:
     """Whether this is Flax's default, the only merging function that it defines."""
     return str(getattr(merge_fn, "__module__", "")).startswith("flax.")

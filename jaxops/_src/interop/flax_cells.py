@@ -1,13 +1,13 @@
 """Flax's recurrent cells: their parameter trees and their options."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.interop import arrays, cells
+from jaxops._src.interop.modules import FlaxModule
 
 CLASSES = ("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell")
 
@@ -19,6 +19,7 @@ _LAYOUTS = (
     (("i",), ("h",)),  # linen's SimpleCell
     (("dense_i",), ("dense_h",)),  # the other nnx cells
 )
+# For each kind of cell, the dense layers that Flax always gives a bias.
 _BIASED = {
     "lstm": {"hi", "hf", "hg", "ho", "dense_h"},
     "gru": {"ir", "iz", "in", "hn", "dense_i"},
@@ -32,8 +33,9 @@ _FUNCTIONS = {
 }
 
 
-def from_tree(name: str, tree: Mapping[str, Any], activation: str, option: str) -> cells.Cell:
+def from_tree(name: str, tree: Mapping[str, object], activation: str, option: str) -> cells.Cell:
     """Converts the parameters of one cell. `option` is what to call `activation` in errors."""
+    # The layout that shares the most keys is the one meant, so errors can say what it lacks.
     sides = max(_LAYOUTS, key=lambda sides: len(set(tree) & {*sides[0], *sides[1]}))
     if not set(tree) & {*sides[0], *sides[1]}:
         raise ValueError(
@@ -65,7 +67,9 @@ def from_tree(name: str, tree: Mapping[str, Any], activation: str, option: str) 
     return cells.Cell(name, kind, weights)
 
 
-def from_module(name: str, module: Any, tree: Mapping[str, Any], notes: list[str]) -> cells.Cell:
+def from_module(
+    name: str, module: FlaxModule, tree: Mapping[str, object], notes: list[str]
+) -> cells.Cell:
     """Converts a cell whose options can be seen."""
     cls = cells.stock_class(module, "flax", "__call__")
     simple = cls == "SimpleCell"
@@ -73,7 +77,7 @@ def from_module(name: str, module: Any, tree: Mapping[str, Any], notes: list[str
     if not simple:
         _function(name, module, "gate_fn", ("sigmoid",))
     cell = from_tree(name, tree, activation, "activation_fn")
-    hidden = cell.weights["recurrent_kernel"].shape[0]
+    hidden = cell.hidden_size
     kind = activation if simple else "gru" if cls == "GRUCell" else "lstm"
     if (cell.kind, hidden) != (kind, getattr(module, "features", hidden)):
         raise ValueError(
@@ -93,7 +97,7 @@ def from_module(name: str, module: Any, tree: Mapping[str, Any], notes: list[str
     return cell
 
 
-def check_keys(name: str, tree: Mapping[str, Any], expected: list[str]) -> None:
+def check_keys(name: str, tree: Mapping[str, object], expected: list[str]) -> None:
     """Raises unless `tree` has just these keys."""
     if missing := [key for key in expected if key not in tree]:
         raise ValueError(f"{name} is missing {missing}; it has {list(tree)}")
@@ -101,7 +105,7 @@ def check_keys(name: str, tree: Mapping[str, Any], expected: list[str]) -> None:
         raise ValueError(f"{name} has the unexpected keys {unexpected}; it needs only {expected}")
 
 
-def _read_dense(name: str, dense: Any) -> arrays.Arrays:
+def _read_dense(name: str, dense: object) -> arrays.Arrays:
     if not isinstance(dense, Mapping):
         raise TypeError(f"{name} must be a dict with a 'kernel', got {type(dense).__name__}")
     given = {key: value for key, value in dense.items() if value is not None}
@@ -112,7 +116,8 @@ def _read_dense(name: str, dense: Any) -> arrays.Arrays:
     }
 
 
-def _function(name: str, module: Any, option: str, choices: tuple[str, ...]) -> str:
+def _function(name: str, module: FlaxModule, option: str, choices: tuple[str, ...]) -> str:
+    """Which of `choices` the module's `option` is. It raises if it is none of them."""
     function = getattr(module, option)
     for choice in choices:
         if any(function is each for each in _FUNCTIONS[choice]):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeGuard
 
 from jaxops._src import checks
 from jaxops._src.interop import arrays, cells, keras_weights
+from jaxops._src.interop.modules import KerasLayer, KerasVariable
 from jaxops._src.rnn.config import RnnConfig
 from jaxops._src.rnn.params import Params
 
@@ -23,7 +25,7 @@ _TRAINING_OPTIONS = (
 
 
 def rnn_from_keras(
-    layers: Any,
+    layers: object,
     *,
     activation: str | None = None,
     reset_after: bool | None = None,
@@ -64,16 +66,12 @@ def rnn_from_keras(
         "go_backwards": go_backwards,
         "bidirectional": bidirectional,
     }
-    options: dict[str, Any] = {
-        name: checks.as_bool(name, flag) for name, flag in flags.items() if flag is not None
-    }
-    if activation is not None:
-        options["activation"] = activation
-    is_list = isinstance(layers, list | tuple)
-    if is_list and not any(hasattr(item, "get_weights") for item in layers):
-        return cells.assemble(keras_weights.to_layers(layers, **options))
-    if options:
-        raise ValueError(f"{list(options)} describe weight lists; layers has its own, so omit them")
+    given = {name: checks.as_bool(name, flag) for name, flag in flags.items() if flag is not None}
+    if isinstance(layers, list | tuple) and not any(hasattr(x, "get_weights") for x in layers):
+        activation = "tanh" if activation is None else activation
+        return cells.assemble(keras_weights.to_layers(layers, activation=activation, **given))
+    if options := [*given, *([] if activation is None else ["activation"])]:
+        raise ValueError(f"{options} describe weight lists; layers has its own, so omit them")
 
     notes: list[str] = []
     found = _stack(_flatten(layers), notes)
@@ -91,18 +89,24 @@ def rnn_from_keras(
     return config, params
 
 
-def _class_of(layer: Any) -> str | None:
+def _class_of(layer: object) -> str | None:
     return cells.stock_class(layer, "keras", "call")
 
 
-def _flatten(layers: Any) -> list[Any]:
-    if _class_of(layers) == "Sequential":
+def _is(layer: object, *classes: str) -> TypeGuard[KerasLayer]:
+    """Whether this is one of these classes of Keras's own."""
+    return _class_of(layer) in classes
+
+
+def _flatten(layers: object) -> list[KerasLayer]:
+    """The recurrent layers in nested lists and `Sequential`s, first layer first."""
+    if _is(layers, "Sequential"):
         layers = layers.layers
     if isinstance(layers, list | tuple):
         return [each for layer in layers for each in _flatten(layer)]
-    if _class_of(layers) == "InputLayer":
+    if _is(layers, "InputLayer"):
         return []
-    if _class_of(layers) not in (*_LAYERS, *_CELLS, "StackedRNNCells", "Bidirectional"):
+    if not _is(layers, *_LAYERS, *_CELLS, "StackedRNNCells", "Bidirectional"):
         raise TypeError(
             f"layers must be Keras's own {', '.join(_LAYERS)} or Bidirectional layers, their cells "
             f"or their get_weights(), got {type(layers).__name__}; list only the recurrent layers"
@@ -110,7 +114,8 @@ def _flatten(layers: Any) -> list[Any]:
     return [layers]
 
 
-def _stack(layers: list[Any], notes: list[str]) -> list[cells.Layer]:
+def _stack(layers: list[KerasLayer], notes: list[str]) -> list[cells.Layer]:
+    """Converts the layers, and adds to `notes` whatever the caller must be warned of."""
     found: list[cells.Layer] = []
     # go_backwards leaves its output last step first, so the next layer runs backwards as well.
     flipped = False
@@ -133,7 +138,7 @@ def _stack(layers: list[Any], notes: list[str]) -> list[cells.Layer]:
     return found
 
 
-def _both_directions(layer: Any, notes: list[str]) -> cells.Layer:
+def _both_directions(layer: KerasLayer, notes: list[str]) -> cells.Layer:
     if layer.merge_mode != "concat":
         raise ValueError(
             f"{layer.name!r} has merge_mode={layer.merge_mode!r}, but jaxops concatenates; convert "
@@ -148,12 +153,16 @@ def _both_directions(layer: Any, notes: list[str]) -> cells.Layer:
     return {"forward": forward[0], "reverse": reverse[0]}
 
 
-def _cells(layer: Any, notes: list[str], owner: Any = None) -> list[cells.Cell]:
+def _cells(
+    layer: KerasLayer, notes: list[str], owner: KerasLayer | None = None
+) -> list[cells.Cell]:
+    """The cells that a layer runs, in order. Errors name the outermost layer, the `owner`."""
     owner = layer if owner is None else owner
     name = repr(owner.name)
     if unkept := [option for option in _TRAINING_OPTIONS if getattr(layer, option, None)]:
         note = f"{name} trains with {', '.join(unkept)}, which the config does not carry"
-        notes += [] if note in notes else [note]
+        if note not in notes:
+            notes.append(note)
     if _class_of(layer) in _CELLS:
         return [_cell(name, layer)]
     if _class_of(layer) == "StackedRNNCells":
@@ -166,7 +175,7 @@ def _cells(layer: Any, notes: list[str], owner: Any = None) -> list[cells.Cell]:
     return [each for cell in inner for each in _cells(cell, notes, owner)]
 
 
-def _cell(name: str, cell: Any) -> cells.Cell:
+def _cell(name: str, cell: KerasLayer) -> cells.Cell:
     if not cell.built:
         raise ValueError(f"{name} has no weights yet; call it on an input, or build it, first")
     simple = _class_of(cell) == "SimpleRNNCell"
@@ -180,10 +189,10 @@ def _cell(name: str, cell: Any) -> cells.Cell:
     return made._replace(recurrent_dropout=cell.recurrent_dropout)
 
 
-def _activation(name: str, cell: Any, option: str, choices: tuple[str, ...]) -> str:
+def _activation(name: str, cell: KerasLayer, option: str, choices: tuple[str, ...]) -> str:
     function = getattr(cell, option)
     called = getattr(function, "__name__", repr(function))
-    # A function of the user's may have the name without the meaning.
+    # A function of the user's may be called `tanh` and compute something else.
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     if called not in choices or package not in ("keras", "jax"):
         raise ValueError(
@@ -193,6 +202,6 @@ def _activation(name: str, cell: Any, option: str, choices: tuple[str, ...]) -> 
     return called
 
 
-def _check_no_other_weights(name: str, layer: Any, known: list[Any]) -> None:
+def _check_no_other_weights(name: str, layer: KerasLayer, known: Sequence[KerasVariable]) -> None:
     if extra := [weight.name for weight in layer.weights if not any(weight is k for k in known)]:
         raise ValueError(f"{name} has the weights {extra}, for which jaxops has no place")

@@ -1,7 +1,7 @@
 """Keras's weight lists, whose shapes are all that is known of the layers they came from."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
@@ -25,6 +25,7 @@ def to_cell(
         bias = [bias[0].reshape(2, width)]
     found = {"input_kernel": kernel, "recurrent_kernel": recurrent}
     if bias:
+        # Two rows are an input bias and a recurrent one, which a GRU has only with `reset_after`.
         double = bias[0].ndim == 2
         if kind == "gru" and reset_after not in (None, double):
             raise ValueError(
@@ -41,7 +42,7 @@ def to_cell(
 
 
 def to_layers(
-    weights: Sequence[Any],
+    weights: Sequence[object],
     *,
     activation: str = "tanh",
     reset_after: bool | None = None,
@@ -55,6 +56,7 @@ def to_layers(
     groups = _groups(weights)
     if go_backwards:
         bidirectional = False
+    # A reading is a guess at how many arrays a cell has (3 with a bias), and how many directions.
     counts = (1, 2) if bidirectional is None else (1 + bidirectional,)
     readings = [(each, count) for each in (2, 3) for count in counts if _fits(groups, each, count)]
     flat = [pair for group in groups for pair in group]
@@ -89,17 +91,18 @@ def _from_cudnn(matrix: arrays.Array, hidden: int) -> arrays.Array:
     return arrays.concatenate([gate.reshape(hidden, -1).T for gate in gates])
 
 
-def _groups(weights: Sequence[Any]) -> list[_Group]:
-    def read(name: str, group: Sequence[Any]) -> _Group:
+def _groups(weights: Sequence[object]) -> list[_Group]:
+    def read(name: str, group: Sequence[object]) -> _Group:
         names = [f"{name}[{index}]" for index in range(len(group))]
         return [(each, arrays.read(each, array)) for each, array in zip(names, group, strict=True)]
 
-    def is_group(item: Any) -> bool:
+    def is_group(item: object) -> TypeGuard[Sequence[object]]:
         """A group starts with a matrix, whereas a matrix written as lists starts with a row."""
         return isinstance(item, list | tuple) and (not item or np.ndim(item[0]) == 2)
 
-    if weights and all(map(is_group, weights)):
-        return [read(f"layers[{index}]", group) for index, group in enumerate(weights)]
+    groups = [item for item in weights if is_group(item)]
+    if weights and len(groups) == len(weights):
+        return [read(f"layers[{index}]", group) for index, group in enumerate(groups)]
     return [read("layers", weights)]
 
 

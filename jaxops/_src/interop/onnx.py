@@ -1,7 +1,8 @@
 """ONNX's LSTM, GRU and RNN nodes."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from jaxops._src import checks
 from jaxops._src.interop import arrays
 from jaxops._src.rnn.config import GATES, RnnConfig
 from jaxops._src.rnn.params import Params
+
+T = TypeVar("T")
 
 _GATE_ORDER = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}
 # The cell for each list of activations that jaxops has. The first is ONNX's default.
@@ -31,7 +34,7 @@ _ATTRIBUTES = [
 
 
 def rnn_from_onnx(
-    op_type: str, W: Any, R: Any, B: Any = None, P: Any = None, **attributes: Any
+    op_type: str, W: object, R: object, B: object = None, P: object = None, **attributes: object
 ) -> tuple[RnnConfig, Params]:
     """Converts the weights and attributes of an ONNX `LSTM`, `GRU` or `RNN` node.
 
@@ -76,7 +79,7 @@ def rnn_from_onnx(
     config = RnnConfig(
         _cell(op_type, count, attributes.get("activations")),
         W.shape[2],
-        attributes.get("hidden_size", R.shape[2]),
+        checks.as_int("hidden_size", attributes.get("hidden_size", R.shape[2])),
         bidirectional=direction == "bidirectional",
         reverse=direction == "reverse",
         bias="none" if B is None else "double",
@@ -106,7 +109,7 @@ def rnn_from_onnx(
     return config, arrays.to_params([layer])
 
 
-def _check_attributes(op_type: str, attributes: dict[str, Any]) -> None:
+def _check_attributes(op_type: str, attributes: dict[str, object]) -> None:
     known = _ATTRIBUTES + _OWN_ATTRIBUTES[op_type]
     if unknown := [name for name in attributes if name not in known]:
         raise ValueError(
@@ -127,19 +130,21 @@ def _check_attributes(op_type: str, attributes: dict[str, Any]) -> None:
             "remove the attribute"
         )
     for name in ("activation_alpha", "activation_beta"):
-        if np.size(attributes.get(name, ())):
+        if np.asarray(attributes.get(name, ())).size:
             raise ValueError(
                 f"{name}={attributes[name]!r} cannot be reproduced: jaxops has only Sigmoid, Tanh "
                 "and Relu, which take no parameters; if those are the activations, remove it"
             )
 
 
-def _cell(op_type: str, count: int, activations: Any) -> str:
+def _cell(op_type: str, count: int, activations: object) -> str:
+    """The kind of cell that has these activations in each of `count` directions."""
     choices = _CELLS[op_type]
     if activations is None:
         return next(iter(choices.values()))
-    listed = [activations] if isinstance(activations, str | bytes) else activations
-    names = [str(_text(name)) for name in listed]
+    if isinstance(activations, str | bytes) or not isinstance(activations, Iterable):
+        activations = [activations]
+    names = [str(_text(name)) for name in activations]
     given = tuple(name.capitalize() for name in names)
     for each, cell in choices.items():
         # The schema's default for an RNN lists two directions, even where there is one.
@@ -151,12 +156,13 @@ def _cell(op_type: str, count: int, activations: Any) -> str:
     )
 
 
-def _flag(attributes: dict[str, Any], name: str) -> bool:
+def _flag(attributes: dict[str, object], name: str) -> bool:
     value = attributes.get(name, 0)
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
         raise ValueError(f"{name} must be 0 or 1, got {value!r}")
     return bool(value)
 
 
-def _text(value: Any) -> Any:
+def _text(value: T) -> T | str:
+    """Decodes bytes, which is how ONNX gives strings."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -19,11 +18,12 @@ _NAMES = {
     "recurrent_bias": "bias_hh",
     "projection": "weight_hr",
 }
+# Its groups are the weight, the layer (which a cell does not have), and the direction.
 _KEY = re.compile(rf"({'|'.join(_NAMES.values())})(?:_l(\d+)(_reverse)?)?")
 
 
 def rnn_from_torch(
-    state_dict: Mapping[str, Any], *, prefix: str = "", nonlinearity: str = "tanh"
+    state_dict: Mapping[str, object], *, prefix: str = "", nonlinearity: str = "tanh"
 ) -> tuple[RnnConfig, Params]:
     """Converts the weights of a `torch.nn` `LSTM`, `GRU` or `RNN`, or of one of their cells.
 
@@ -149,7 +149,7 @@ def rnn_to_torch(
         "reset_after=False": not config.reset_after,
         "a proj_size of hidden_size or more": (config.proj_size or 0) >= config.hidden_size,
     }
-    for option in filter(lacks.get, lacks):
+    if option := next(filter(lacks.get, lacks), None):
         raise ValueError(f"config has {option}, which PyTorch's recurrent modules cannot reproduce")
     if as_cell and (len(found) > 1 or config.proj_size):
         raise ValueError("as_cell=True needs one layer, one direction and no proj_size; remove it")
@@ -165,23 +165,24 @@ def rnn_to_torch(
     return state_dict
 
 
-def _without_weight_dropout(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Puts each `weight_hh_l0_raw` in the place of `weight_hh_l0`, a copy with holes in it.
+def _without_weight_dropout(state_dict: Mapping[str, object], prefix: str) -> dict[str, object]:
+    """Puts each `weight_hh_l0_raw` in the place of `weight_hh_l0`, which is a dropped-out copy.
 
-    A wrapper keeps the network as its `module`, and the raw weight there or beside it. `prefix`
-    may name either.
+    A weight-dropout wrapper keeps the network under the name `module`, and the raw weight either in
+    that network or beside it. `prefix` may be the path of the wrapper or of the network.
     """
     found = {str(key): value for key, value in state_dict.items()}
-    wrapped = {key.rpartition(".")[0] + "." for key in found if _KEY.fullmatch(_last(key))}
-    is_dropped = False
+    networks = {key.rpartition(".")[0] + "." for key in found if _KEY.fullmatch(_last(key))}
+    prefix_is_wrapper = False
     for raw in [key for key in found if _last(key).endswith("_raw")]:
         name = _last(raw).removesuffix("_raw")
         if _KEY.fullmatch(name):
             path = raw.removesuffix(_last(raw))
-            path += "module." * (f"{path}module." in wrapped)
+            if f"{path}module." in networks:
+                path += "module."
             found[path + name] = found.pop(raw)
-            is_dropped |= path == f"{prefix}module."
-    if is_dropped:
+            prefix_is_wrapper |= path == f"{prefix}module."
+    if prefix_is_wrapper:
         return {key.replace(f"{prefix}module.", prefix, 1): found[key] for key in found}
     return found
 
@@ -196,13 +197,13 @@ def _key(name: str, layer: int, direction: str, is_cell: bool) -> str:
     return f"{_NAMES[name]}_l{layer}{'_reverse' if direction == 'reverse' else ''}"
 
 
-def _dotted(prefix: Any) -> str:
+def _dotted(prefix: object) -> str:
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string such as 'encoder.lstm', got {prefix!r}")
     return prefix.removesuffix(".") + "." if prefix else ""
 
 
-def _hint(state_dict: Mapping[str, Any]) -> str:
+def _hint(state_dict: Mapping[str, object]) -> str:
     paths = (str(key).rpartition(".") for key in state_dict)
     if prefixes := sorted({path for path, _, name in paths if _KEY.fullmatch(name)}):
         return f"pass {' or '.join(f'prefix={path!r}' for path in prefixes)}"

@@ -1,12 +1,13 @@
 """RMSProp state from PyTorch."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._src.interop.arrays import from_tensor, is_tensor
 from jaxops._src.optim import slots
 from jaxops._src.optim.paths import Path, PyTree, leaves_by_path, map_by_path, show
 from jaxops._src.optim.state import RmsPropMomentumState, RmsPropState
@@ -14,12 +15,19 @@ from jaxops._src.optim.state import RmsPropMomentumState, RmsPropState
 Arrays = dict[str, np.ndarray]
 
 
+class _Group(TypedDict):
+    """What we read of an entry of PyTorch's `param_groups`, once `_layout` has read its options."""
+
+    params: list[int]  # the keys of their state
+    param_names: NotRequired[list[str]]
+
+
 def rmsprop_state_from_torch(
     state_dict: Mapping[str, Any],
-    params: PyTree,
+    params: object,
     *,
     names: Iterable[str] | None = None,
-    convert: Callable[[Arrays], PyTree] | None = None,
+    convert: Callable[[Arrays], object] | None = None,
 ) -> RmsPropState:
     """Converts the state of a `torch.optim.RMSprop`, so that its run can go on in JAX.
 
@@ -56,13 +64,15 @@ def rmsprop_state_from_torch(
         7 [0.5] [4.]
     """
     centered, has_momentum = _layout(state_dict)
-    groups = state_dict["param_groups"]
+    groups: list[_Group] = state_dict["param_groups"]
     numbers = [number for group in groups for number in group["params"]]
     params = map_by_path(lambda path, leaf: slots.as_trainable("params", path, leaf), params)
     leaves = leaves_by_path(params)
 
     is_flat = isinstance(params, jax.Array) or (
-        type(params) in (list, tuple) and all(isinstance(leaf, jax.Array) for leaf in params)
+        isinstance(params, list | tuple)
+        and type(params) in (list, tuple)  # a named tuple has names to match
+        and all(isinstance(leaf, jax.Array) for leaf in params)
     )
     if is_flat and names is None and convert is None:
         names = map(".".join, leaves)
@@ -88,7 +98,7 @@ def rmsprop_state_from_torch(
     )
 
 
-def _layout(state_dict: Any) -> tuple[bool, bool]:
+def _layout(state_dict: object) -> tuple[bool, bool]:
     """Whether the optimizer is centered, and whether it has momentum."""
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError(
@@ -106,7 +116,7 @@ def _layout(state_dict: Any) -> tuple[bool, bool]:
     return layouts.pop()
 
 
-def _checked_names(groups: list[Any], given: Iterable[str] | None, count: int) -> list[str]:
+def _checked_names(groups: list[_Group], given: Iterable[str] | None, count: int) -> list[str]:
     saved = [name for group in groups for name in group.get("param_names", ())]
     if given is None and not saved:
         raise ValueError(
@@ -124,7 +134,7 @@ def _checked_names(groups: list[Any], given: Iterable[str] | None, count: int) -
     return names
 
 
-def _check_same_names(names: list[str], leaves: Mapping[Path, Any]) -> None:
+def _check_same_names(names: list[str], leaves: Mapping[Path, jax.Array]) -> None:
     ours = [".".join(path) for path in leaves]
     if sorted(ours) != sorted(names):
         raise ValueError(
@@ -143,18 +153,22 @@ def _slot(name: str, state: Arrays, key: str, centered: bool) -> np.ndarray:
 
 
 def _variance(square_avg: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    if np.iscomplexobj(mean):  # PyTorch keeps the two parts apart
-        return _variance(square_avg.real, mean.real) + 1j * _variance(square_avg.imag, mean.imag)
-    return np.maximum(square_avg.astype(np.float64) - mean.astype(np.float64) ** 2, 0)
+    variance: np.ndarray
+    if np.iscomplexobj(mean):  # PyTorch averages the real and imaginary parts separately
+        real, imag = _variance(square_avg.real, mean.real), _variance(square_avg.imag, mean.imag)
+        variance = real + 1j * imag
+    else:
+        variance = np.maximum(square_avg.astype(np.float64) - mean.astype(np.float64) ** 2, 0)
+    return variance
 
 
 def _by_path(
     arrays: Arrays,
-    leaves: Mapping[Path, Any],
-    convert: Callable[[Arrays], PyTree] | None,
+    leaves: Mapping[Path, jax.Array],
+    convert: Callable[[Arrays], object] | None,
     complete: bool,
-) -> dict[Path, Any]:
-    """Puts PyTorch's arrays under the paths of `params`."""
+) -> Mapping[Path, object]:
+    """Puts PyTorch's arrays under the paths of `params`. If `complete`, none may be missing."""
     if convert is None or not arrays:
         return {path: arrays[".".join(path)] for path in leaves if ".".join(path) in arrays}
     try:
@@ -163,17 +177,18 @@ def _by_path(
         raise ValueError(
             f"convert asked for {error}, but there is state for {list(arrays)}"
         ) from error
-    for path in found.keys() - leaves.keys():
-        raise ValueError(f"convert gave {show('params', path)}, which params does not have")
-    for path in leaves.keys() - found.keys() if complete else ():
-        raise ValueError(f"convert gave nothing for {show('params', path)}")
+    if extra := found.keys() - leaves.keys():
+        raise ValueError(f"convert gave {show('params', min(extra))}, which params does not have")
+    if complete and (missing := leaves.keys() - found.keys()):
+        raise ValueError(f"convert gave nothing for {show('params', min(missing))}")
     before, after = (sum(map(np.size, tree.values())) for tree in (arrays, found))
     if before != after:
         raise ValueError(f"convert must only move elements, but turned {before} into {after}")
     return found
 
 
-def _like(path: Path, value: Any, param: jax.Array) -> jax.Array:
+def _like(path: Path, value: object, param: jax.Array) -> jax.Array:
+    """The state of one parameter, on its devices. It is zero if PyTorch had none."""
     if value is None:
         return slots.new_average(param, None)
     value = np.asarray(value)
@@ -184,13 +199,9 @@ def _like(path: Path, value: Any, param: jax.Array) -> jax.Array:
             "weights as convert"
         )
     value = value.astype(slots.average_dtype(param.dtype))  # a copy: PyTorch updates in place
-    return jax.device_put(value, param.sharding if param.committed else None)
+    placed: jax.Array = jax.device_put(value, param.sharding if param.committed else None)
+    return placed
 
 
-def _to_numpy(value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if "bfloat16" in str(value.dtype):  # which Tensor.numpy refuses
-            value = value.float()
-        return value.numpy()
-    return np.asarray(value)
+def _to_numpy(value: object) -> np.ndarray:
+    return from_tensor(value) if is_tensor(value) else np.asarray(value)

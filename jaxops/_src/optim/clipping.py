@@ -38,13 +38,13 @@ def clip_by_tensor_norm(max_norm: ArrayLike) -> optax.GradientTransformation:
         >>> print(np.round(clipped[0].tolist(), 3), clipped[1])
         [0.6 0.8] [0.5]
     """
-    import optax  # half a second, which those who use only the other ops need not pay
+    import optax  # here, since importing it takes half a second and the other ops do not need it
 
     limit = as_scalar("max_norm", max_norm)
     if not isinstance(max_norm, jax.core.Tracer) and np.asarray(max_norm) == 0:
         raise ValueError("max_norm must be above 0, got 0, which would erase every gradient")
 
-    def clip_all(updates: PyTree, params: PyTree) -> PyTree:
+    def clip_all(updates: object, params: object) -> PyTree:
         with jax.named_scope("clip_by_tensor_norm"), jax.numpy_dtype_promotion("standard"):
             return map_by_path(
                 lambda path, grad: _clip(slots.as_trainable("updates", path, grad), limit), updates
@@ -63,4 +63,5 @@ def _clip(grad: jax.Array, max_norm: Scalar) -> jax.Array:
     g = g / unit
     norm = jnp.sqrt(jnp.maximum(jnp.sum((g * g.conj()).real), info.eps**2))
     factor = cast(max_norm, info.dtype) / norm
+    # The true norm is `unit * norm`, so this asks whether it exceeds `max_norm`.
     return jnp.where(unit > factor, (g * factor).astype(grad.dtype), grad)

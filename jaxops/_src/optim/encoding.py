@@ -1,8 +1,8 @@
 """One state array in a record: integers, float32, float64, or planes of 16 bits.
 
 Plane 0 is the upper half of each float32, which is a bfloat16. Plane 1, if present, is the lower
-half. They are stored as uint16, which every serializer knows. Unlike float16, with or without a
-scale for the array, they have float32's range for each element.
+half. They are stored as uint16, which every serializer knows. float16 would not do, even with a
+scale for the whole array: each element needs the range of float32.
 """
 
 import jax.numpy as jnp
@@ -56,8 +56,9 @@ def decode(stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def mean_needs_exact(mean: np.ndarray, variance: np.ndarray) -> bool:
     """Whether 16 bits are too few for the mean gradient of a centered optimizer.
 
-    The next step squares `gradient - mean`. Rounding moves the mean by up to `mean / 256`, which
-    within four deviations is at most 1/64 of one, and beyond them can outweigh the variance.
+    The next step squares `gradient - mean`, and rounding moves the mean by up to `mean / 256`.
+    While the mean is within four standard deviations of 0, that is at most 1/64 of a deviation.
+    With a steadier gradient, the error could outweigh the variance itself.
     """
     if variance.dtype.kind == "c":
         return mean_needs_exact(mean.real, variance.real) or mean_needs_exact(

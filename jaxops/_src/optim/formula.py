@@ -34,7 +34,8 @@ def step(
         # A complex mean square holds one average for each part, as in PyTorch.
         parts = (jax.tree.map(part, (grad, param, slots)) for part in (jnp.real, jnp.imag))
         real, imag = (step(options, rate, g, p, s, seeds) for g, p, s in parts)
-        return jax.tree.map(lax.complex, real, imag)
+        update, slots = jax.tree.map(lax.complex, real, imag)
+        return update, slots
 
     dtype = checks.accumulator_dtype(jnp.finfo(grad.dtype).dtype, slots.square_avg.dtype)
     wide = jnp.promote_types(dtype, jnp.complex64) if jnp.iscomplexobj(grad) else dtype
@@ -47,9 +48,11 @@ def step(
     seed = next(seeds) if is_rounded else None
 
     def store(value: jax.Array, old: jax.Array, stream: int) -> jax.Array:
+        """A slot's new value in its own dtype. `stream` gives each slot its own rounding noise."""
         if seed is None or old.dtype != jnp.bfloat16:
             return value.astype(old.dtype)
-        return rounding.round_with_stream(value, seed, stream)
+        rounded: jax.Array = rounding.round_with_stream(value, seed, stream)
+        return rounded
 
     # Each line reads the new, stored value of the slots before it, and the old value of its own
     # slot alone. Any other use of an old value makes XLA copy the donated buffer that holds it.
@@ -62,9 +65,9 @@ def step(
         fresh = (1 - decay) * _abs_square(g)
     else:
         # This keeps the variance itself: `E[g^2] - E[g]^2` cancels, and can round below zero.
-        grad_avg = store(decay * grad_avg.astype(wide) + (1 - decay) * g, grad_avg, 2)
+        grad_avg = store(decay * grad_avg.astype(wide) + (1 - decay) * g, grad_avg, stream=2)
         fresh = _variance_weight(decay) * _abs_square(g - grad_avg.astype(wide))
-    square_avg = store(decay * square_avg.astype(dtype) + fresh, square_avg, 1)
+    square_avg = store(decay * square_avg.astype(dtype) + fresh, square_avg, stream=1)
 
     # The floor keeps eps=0, and the derivative of the root, finite at a zero gradient.
     v, floor = square_avg.astype(dtype), jnp.finfo(dtype).tiny
@@ -76,7 +79,7 @@ def step(
     if options.lr_in_momentum:
         u = rate * u
     if buf is not None:
-        buf = store(momentum * buf.astype(wide) + u, buf, 3)
+        buf = store(momentum * buf.astype(wide) + u, buf, stream=3)
         u = u + momentum * buf.astype(wide) if options.nesterov else buf.astype(wide)
     update = -u if options.lr_in_momentum else -rate * u
     if param is not None and options.decoupled_weight_decay:

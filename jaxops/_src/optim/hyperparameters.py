@@ -1,19 +1,20 @@
 """Checks of optimizer hyperparameters, which may be Python numbers or traced arrays."""
 
 import math
+import typing
 import warnings
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxops._src import checks
 
 Scalar = float | jax.Array
 
 
-def as_scalar(name: str, value: Any, *, below: float = math.inf) -> Scalar:
+def as_scalar(name: str, value: object, *, below: float = math.inf) -> Scalar:
     """Returns a hyperparameter in `[0, below)`. An array stays an array: it may change later."""
     if callable(value):
         raise TypeError(
@@ -34,7 +35,7 @@ def as_scalar(name: str, value: Any, *, below: float = math.inf) -> Scalar:
 
 
 def is_off(value: Scalar) -> bool:
-    """Whether an option is off for good, so that it needs no state and no arithmetic."""
+    """Whether an option is the Python number 0. An array of 0 may change, so it counts as on."""
     return isinstance(value, float) and value == 0
 
 
@@ -43,7 +44,7 @@ def cast(value: Scalar, dtype: np.dtype) -> Scalar:
     return value if isinstance(value, float) else value.astype(dtype)
 
 
-def warn_if_rounded(decay: Any) -> None:
+def warn_if_rounded(decay: object) -> None:
     """Warns of a half-precision decay, in which 0.99 is 0.988 and 0.999 is 1."""
     if isinstance(decay, jax.Array) and decay.dtype in (jnp.bfloat16, jnp.float16):
         warnings.warn(
@@ -54,14 +55,15 @@ def warn_if_rounded(decay: Any) -> None:
         )
 
 
-def as_state_dtype(value: Any) -> np.dtype | None:
+def as_state_dtype(value: object) -> np.dtype | None:
     """Returns the `state_dtype` option."""
     if value is None:
         return None
-    # optax.inject_hyperparams takes jnp.bfloat16, a callable, for a schedule, and passes on the
-    # array that calling it gives.
+    # jnp.bfloat16 is callable, so optax.inject_hyperparams mistakes it for a schedule, and passes
+    # on the array that calling it gives. That array's dtype is the one that was meant.
     try:
-        dtype = value.dtype if isinstance(value, jax.Array | np.generic) else np.dtype(value)
+        given = value.dtype if isinstance(value, jax.Array | np.generic) else value
+        dtype = np.dtype(typing.cast(DTypeLike, given))  # NumPy raises if it is not one
     except TypeError:
         raise TypeError(f"state_dtype must be None or a dtype, got {value!r}") from None
     if dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
@@ -74,7 +76,7 @@ def as_state_dtype(value: Any) -> np.dtype | None:
     return dtype
 
 
-def _in_range(name: str, value: Any, below: float) -> float:
+def _in_range(name: str, value: object, below: float) -> float:
     number = checks.as_float(name, value)
     if not 0 <= number < below:
         expected = "at least 0" if below == math.inf else f"in [0, {below:g})"

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-MAX_DEPTH = 128  # Of containers; the code that walks a tree recurses.
+from jaxops._src.optim.structure import Description
+
+MAX_DEPTH = 128  # of nested containers, since the code that walks a tree is recursive
 _MAX_AXES = 32
 _DTYPE = re.compile(r"(u?int|b?float|complex)[0-9][0-9a-z_]*")
 
@@ -20,7 +22,7 @@ class Manifest(NamedTuple):
     """The class of the state, `structure`'s description of each field, and each leaf's type."""
 
     kind: str
-    trees: dict[str, object]
+    trees: dict[str, Description]
     arrays: dict[str, tuple[np.dtype, tuple[int, ...]]]
 
 
@@ -42,7 +44,10 @@ def parse(data: bytes) -> Manifest:
 
 
 def _check_tree(tree: object, unused: set[str], depth: int) -> None:
-    """Takes each leaf out of `unused`: one named many times would be decoded many times."""
+    """Checks a description, and takes each leaf that it names out of `unused`.
+
+    A leaf may appear only once, or a small record could name one array until memory ran out.
+    """
     match tree:
         case None:
             pass
@@ -62,6 +67,7 @@ def _check_tree(tree: object, unused: set[str], depth: int) -> None:
 
 
 def _array(name: str, description: object) -> tuple[np.dtype, tuple[int, ...]]:
+    """A leaf's dtype and shape. The bounds keep NumPy from failing on an absurd shape."""
     match description:
         case {"dtype": str(dtype), "shape": list(shape)} if (
             _DTYPE.fullmatch(dtype)

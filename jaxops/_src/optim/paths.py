@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 
+# A tree of the user's own containers, which no narrower type describes. It is for trees that go
+# back to the user, who must be able to index them. A tree that is only read is an `object`.
 PyTree = Any
 Path = tuple[str, ...]
 
 
-def key_name(entry: Any) -> str:
+def key_name(entry: object) -> str:
     """The dict key, attribute name or index in one entry of a JAX key path."""
     for attribute in ("key", "name", "idx"):
         if hasattr(entry, attribute):
@@ -21,7 +23,7 @@ def key_name(entry: Any) -> str:
     return str(entry)
 
 
-def leaves_by_path(tree: PyTree, *, keep_none: bool = False) -> dict[Path, Any]:
+def leaves_by_path(tree: object, *, keep_none: bool = False) -> dict[Path, Any]:
     """The leaves of `tree`, in JAX's order."""
     is_leaf = (lambda node: node is None) if keep_none else None
     pairs = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
@@ -31,12 +33,12 @@ def leaves_by_path(tree: PyTree, *, keep_none: bool = False) -> dict[Path, Any]:
     return leaves
 
 
-def map_by_path(function: Callable[[Path, Any], Any], tree: PyTree) -> PyTree:
+def map_by_path(function: Callable[[Path, Any], object], tree: object) -> PyTree:
     """As `jax.tree.map`, with each leaf's path as the first argument."""
     return jax.tree.map_with_path(lambda keys, x: function(tuple(map(key_name, keys)), x), tree)
 
 
-def covering(prefixes: Mapping[Path, Any], path: Path) -> Path | None:
+def covering(prefixes: Mapping[Path, object], path: Path) -> Path | None:
     """The key of `prefixes` that is `path` or one of its ancestors."""
     return next((path[:n] for n in range(len(path) + 1) if path[:n] in prefixes), None)
 

@@ -1,14 +1,17 @@
 """Moving optimizer state to a device or a sharding."""
 
-from typing import Any
+from typing import TypeAlias
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jaxlib.xla_client import Device
 
 from jaxops._src.optim.paths import Path, PyTree, covering, leaves_by_path, map_by_path, show
 
+Place: TypeAlias = Device | Sharding
 
-def place(name: str, tree: PyTree, target: Any) -> PyTree:
+
+def place(name: str, tree: object, target: object) -> PyTree:
     """Moves a tree shaped like the parameters to one target, or to a pytree of them."""
     targets = _targets(target)
 
@@ -23,29 +26,34 @@ def place(name: str, tree: PyTree, target: Any) -> PyTree:
         try:
             if isinstance(where, NamedSharding):
                 where.check_compatible_aval(leaf.shape)  # device_put may only assert
-            return jax.device_put(leaf, where)
+            leaf = jax.device_put(leaf, where)
         except ValueError as error:
             raise ValueError(
                 f"{show(name, path)}, of shape {leaf.shape}, does not fit {where}; pass a pytree "
                 "with a sharding for each parameter, such as "
                 "jax.tree.map(lambda p: p.sharding, params)"
             ) from error
+        return leaf
 
     return map_by_path(put, tree)
 
 
-def place_count(count: PyTree, target: Any) -> PyTree:
+def place_count(count: jax.Array, target: object) -> jax.Array:
     """Puts the step count, which belongs to no parameter, on every device of the target."""
     targets = list(_targets(target).values())
     if len({frozenset(getattr(where, "device_set", {where})) for where in targets}) == 1:
-        return jax.device_put(count, _replicated(targets[0]))
-    # The parameters are on different devices: an uncommitted count can meet any of them.
-    return jax.device_put(jax.device_get(count))
+        count = jax.device_put(count, _replicated(targets[0]))
+    else:
+        # The parameters are on different devices. A count that is committed to none of them can
+        # be used with any.
+        count = jax.device_put(jax.device_get(count))
+    return count
 
 
-def _targets(target: Any) -> dict[Path, Any]:
+def _targets(target: object) -> dict[Path, Place]:
+    """The devices or shardings by path. A single one has the empty path, which covers all."""
     targets = leaves_by_path(target)
-    wrong = [where for where in targets.values() if not isinstance(where, jax.Device | Sharding)]
+    wrong = [where for where in targets.values() if not isinstance(where, Place)]
     if wrong or target is None:
         raise TypeError(
             "expected a jax.Device, a jax.sharding.Sharding or a pytree of them, such as "
@@ -54,5 +62,5 @@ def _targets(target: Any) -> dict[Path, Any]:
     return targets
 
 
-def _replicated(where: Any) -> Any:
+def _replicated(where: Place) -> Place:
     return where.update(spec=PartitionSpec()) if isinstance(where, NamedSharding) else where

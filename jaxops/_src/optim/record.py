@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxops._src import checks
 from jaxops._src.optim import encoding, structure
@@ -24,14 +23,17 @@ Record = dict[str, np.ndarray]
 
 
 def write(
-    kind: str, trees: Mapping[str, PyTree], precision: str, exact: Collection[str] = ()
+    kind: str, trees: Mapping[str, object], precision: str, exact: Collection[str] = ()
 ) -> Record:
-    """Records `trees`, whose leaves are NumPy arrays. Entries in `exact` lose nothing at half."""
+    """Records `trees`, whose leaves are NumPy arrays.
+
+    The entries that `exact` names keep all 32 bits even at the precision "half".
+    """
     checks.check_choice("precision", precision, ("half", "full", "double"))
     record: Record = {}
     arrays: dict[str, object] = {}
 
-    def describe(field: str) -> object:
+    def describe(field: str) -> structure.Description:
         first = len(arrays)
 
         def add(array: np.ndarray) -> str:
@@ -52,12 +54,13 @@ def write(
     return {"version": np.array(VERSION, np.int32), "checksums": checksums, **record}
 
 
-def read(kind: str, record: Mapping[str, ArrayLike], fields: Collection[str]) -> dict[str, PyTree]:
+def read(kind: str, record: Mapping[str, object], fields: Collection[str]) -> dict[str, PyTree]:
     """The trees in a record, which has at least `fields`, with NumPy arrays as leaves."""
     if not isinstance(record, Mapping):
         raise TypeError(f"record must be the dict from to_record, got {type(record).__name__}")
     _check_version(_entry(record, "version"))
     text, checksums = _entry(record, "manifest"), _entry(record, "checksums")
+    # Only the manifest can tell which of the checksums is its own, so here any match will do.
     if checksums.dtype != np.uint32 or _checksum(text) not in checksums:
         raise _damaged("'manifest' does not match its checksum in 'checksums'")
     try:
@@ -69,8 +72,8 @@ def read(kind: str, record: Mapping[str, ArrayLike], fields: Collection[str]) ->
         raise ValueError(
             f"record holds an {found.kind}, not an {kind}; open it with {found.kind}.from_record"
         )
-    for field in set(fields) - found.trees.keys():
-        raise _damaged(f"its 'manifest' has no {field}")
+    if missing := [field for field in fields if field not in found.trees]:
+        raise _damaged(f"its 'manifest' has no {missing[0]}")
 
     def read_leaf(name: str) -> np.ndarray:
         dtype, shape = found.arrays[name]
@@ -104,7 +107,7 @@ def _check_version(version: np.ndarray) -> None:
         )
 
 
-def _check_entries(record: Mapping[str, ArrayLike], stored: list[str]) -> None:
+def _check_entries(record: Mapping[str, object], stored: list[str]) -> None:
     names = sorted([*stored, "manifest"])
     checksums = _entry(record, "checksums")
     if (checksums.dtype.name, checksums.shape) != ("uint32", (len(names),)):
@@ -113,11 +116,11 @@ def _check_entries(record: Mapping[str, ArrayLike], stored: list[str]) -> None:
     for name in names:
         if _checksum(_entry(record, name)) != expected[name]:
             raise _damaged(f"the values, shape or dtype of {name!r} do not match its checksum")
-    for name in record.keys() - {*names, "version", "checksums"}:
-        raise _damaged(f"it has an entry {name!r} that its manifest does not list")
+    if unlisted := record.keys() - {*names, "version", "checksums"}:
+        raise _damaged(f"it has an entry {unlisted.pop()!r} that its manifest does not list")
 
 
-def _entry(record: Mapping[str, ArrayLike], name: str) -> np.ndarray:
+def _entry(record: Mapping[str, object], name: str) -> np.ndarray:
     if name not in record:
         raise _damaged(f"it has no {name!r}")
     try:

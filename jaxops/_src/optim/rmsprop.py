@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from jax.typing import ArrayLike, DTypeLike
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _EPS_AND_RATE_INSIDE = {"decay": 0.9, "momentum": 0.0, "eps_in_sqrt": True, "lr_in_momentum": True}
 
 # How each framework differs from the defaults of `rmsprop`, which are burn's.
-_FRAMEWORKS: dict[str, dict[str, Any]] = {
+_FRAMEWORKS: dict[str, dict[str, object]] = {
     "burn": {},
     "torch": {"eps": 1e-8, "momentum": 0.0},
     "tensorflow": {**_EPS_AND_RATE_INSIDE, "eps": 1e-10, "initial_scale": 1.0},
@@ -36,7 +37,7 @@ def rmsprop(
     centered: bool = False,
     weight_decay: ArrayLike = 0.0,
     decoupled_weight_decay: bool = False,
-    weight_decay_mask: Any = None,
+    weight_decay_mask: object = None,
     eps_in_sqrt: bool = False,
     initial_scale: ArrayLike = 0.0,
     lr_in_momentum: bool = False,
@@ -113,7 +114,7 @@ _DEFAULTS = dict(rmsprop.__kwdefaults__ or {})
 
 
 def rmsprop_like(
-    framework: str, learning_rate: ArrayLike | Schedule, **overrides: Any
+    framework: str, learning_rate: ArrayLike | Schedule, **overrides: object
 ) -> optax.GradientTransformationExtraArgs:
     """`rmsprop` with the formula and the defaults of another framework.
 
@@ -148,7 +149,9 @@ def rmsprop_like(
     """
     checks.check_choice("framework", framework, _FRAMEWORKS)
     # optax.inject_hyperparams hands `**overrides` back as one keyword argument of that name.
-    overrides = {**overrides.pop("overrides", {}), **overrides}
+    if isinstance(handed_back := overrides.get("overrides"), Mapping):
+        del overrides["overrides"]
+        overrides = {**handed_back, **overrides}
     for name in overrides:
         if name not in _DEFAULTS:
             renamed = {"alpha": "decay", "rho": "decay", "epsilon": "eps"}.get(name)

@@ -34,14 +34,16 @@ def seeds(count: jax.Array) -> Iterator[jax.Array]:
 # and not once for each parameter.
 @jax.jit
 def _offset(seed: jax.Array, offsets: jax.Array, index: jax.Array) -> jax.Array:
-    return seed + lax.dynamic_index_in_dim(offsets, index, keepdims=False)
+    offset: jax.Array = lax.dynamic_index_in_dim(offsets, index, keepdims=False)
+    return seed + offset
 
 
 @functools.partial(jax.jit, static_argnames="stream")
 def round_with_stream(value: jax.Array, seed: jax.Array, stream: int) -> jax.Array:
     """Rounds to bfloat16. The slots of one parameter share a seed, and each has its own stream.
 
-    An odd multiplier keeps the seed uniform. A second hash would double the time to compile.
+    A stream is the seed times an odd number, which is still uniform. Hashing it again would serve
+    as well, but would double the time to compile.
     """
     multiplier = np.uint32(pow(0x85EBCA6B, stream, 2**32))
     return round_to_bfloat16(value.astype(jnp.float32), seed * multiplier)
@@ -61,8 +63,8 @@ def round_to_bfloat16(value: jax.Array, seed: jax.Array) -> jax.Array:
     noise = jnp.where(jnp.isnan(value), np.uint32(0), _noise(value.shape, seed))
     bits = (lax.bitcast_convert_type(value, jnp.uint32) + noise) >> 16
     rounded = lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
-    # XLA would recompute a value that ends in a cast inside each of its readers, from the old
-    # state, which it must then copy.
+    # XLA would otherwise compute this again inside each of its readers. They would all need the old
+    # state, so it would have to copy that rather than update it in place.
     return _materialized(rounded)
 
 
@@ -70,7 +72,7 @@ def round_to_bfloat16(value: jax.Array, seed: jax.Array) -> jax.Array:
 def _round_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    # The derivative of a cast. That of the bit operations would be a silent zero.
+    # This is the derivative of a cast. JAX would take that of the bit operations, which is 0.
     return round_to_bfloat16(*primals), tangents[0].astype(jnp.bfloat16)
 
 
@@ -93,9 +95,11 @@ def _materialized(x: jax.Array) -> jax.Array:
     def through_a_call(x: jax.Array) -> jax.Array:
         # jax 0.10.2 drops lax.optimization_barrier before it fuses, but keeps such a call.
         with set_xla_metadata(inlineable="false"):
-            return _identity(x)
+            x = _identity(x)
+        return x
 
-    return lax.platform_dependent(x, cpu=through_a_call, default=lambda x: x)
+    x = lax.platform_dependent(x, cpu=through_a_call, default=lambda x: x)
+    return x
 
 
 @jax.jit

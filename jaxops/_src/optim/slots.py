@@ -1,6 +1,4 @@
-"""The state arrays of one parameter: making them, and checking that they fit a gradient."""
-
-from typing import Any
+"""One parameter's slots, which are its arrays in the state: making them, and checking them."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +11,7 @@ from jaxops._src.optim.options import Options
 from jaxops._src.optim.paths import Path, show
 
 
-def as_trainable(tree_name: str, path: Path, leaf: Any) -> jax.Array:
+def as_trainable(tree_name: str, path: Path, leaf: object) -> jax.Array:
     """Converts one parameter or gradient, which must be floating point or complex."""
     name = show(tree_name, path)
     array = checks.as_array(name, leaf)
@@ -43,6 +41,7 @@ def new_square_average(param: jax.Array, options: Options) -> jax.Array:
     real = _real_dtype(param.dtype, options.state_dtype)
     value = _full_like(param.real, options.initial_scale, real)
     if options.complex_as_pairs and jnp.iscomplexobj(param):
+        # The real and imaginary parts each have an average, and both start at this value.
         return value.astype(average_dtype(param.dtype, options.state_dtype)) * (1 + 1j)
     return value
 

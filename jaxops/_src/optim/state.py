@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from jaxops._src.optim import encoding, placement
 from jaxops._src.optim import record as records
 from jaxops._src.optim.paths import PyTree
+
+Tree = TypeVar("Tree")
 
 
 class RmsPropMomentumState(NamedTuple):
@@ -29,7 +31,7 @@ class RmsPropMomentumState(NamedTuple):
 
     buf: PyTree
 
-    def to_device(self, device_or_sharding: Any) -> RmsPropMomentumState:
+    def to_device(self, device_or_sharding: object) -> RmsPropMomentumState:
         """Returns the buffer on a device or sharding; see `RmsPropState.to_device`."""
         return RmsPropMomentumState(placement.place("buf", self.buf, device_or_sharding))
 
@@ -38,7 +40,9 @@ class RmsPropMomentumState(NamedTuple):
         return records.write("RmsPropMomentumState", {"buf": _to_host(self.buf)}, precision)
 
     @classmethod
-    def from_record(cls, record: Mapping[str, Any], *, device: Any = None) -> RmsPropMomentumState:
+    def from_record(
+        cls, record: Mapping[str, object], *, device: object = None
+    ) -> RmsPropMomentumState:
         """Reads what `to_record` returned; see `RmsPropState.from_record`."""
         state = cls(records.read("RmsPropMomentumState", record, ["buf"])["buf"])
         return jax.device_put(state) if device is None else state.to_device(device)
@@ -67,7 +71,7 @@ class RmsPropState(NamedTuple):
     grad_avg: PyTree | None
     momentum: RmsPropMomentumState | None
 
-    def to_device(self, device_or_sharding: Any) -> RmsPropState:
+    def to_device(self, device_or_sharding: object) -> RmsPropState:
         """Returns the same state somewhere else.
 
         Args:
@@ -108,11 +112,11 @@ class RmsPropState(NamedTuple):
         return records.write("RmsPropState", trees, precision, exact)
 
     @classmethod
-    def from_record(cls, record: Mapping[str, Any], *, device: Any = None) -> RmsPropState:
+    def from_record(cls, record: Mapping[str, object], *, device: object = None) -> RmsPropState:
         """Reads what `to_record` returned, in the dtypes that the state had.
 
         A container comes back as its own class if that class has been imported and its static
-        data are Python literals. Any other becomes an `OrderedDict` with the same keys, which
+        data are Python literals. object other becomes an `OrderedDict` with the same keys, which
         `update` accepts just as well.
 
         Args:
@@ -134,7 +138,8 @@ jax.export.register_namedtuple_serialization(
 )
 
 
-def _to_host(tree: PyTree) -> PyTree:
+def _to_host(tree: Tree) -> Tree:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
         raise TypeError("to_record needs the values of the state; call it outside jax.jit")
-    return jax.tree.map(np.asarray, jax.device_get(tree))
+    tree = jax.tree.map(np.asarray, jax.device_get(tree))
+    return tree

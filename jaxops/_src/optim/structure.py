@@ -1,25 +1,37 @@
 """The structure of a pytree as JSON, and back, without pickle.
 
-A description is an entry name (a leaf), None, or `{"type", "keys", "children"}`. The keys alone
-are enough to rebuild a usable tree. The type and `"data"`, the node's static data as a Python
-literal, restore the very class where they can; they belong to other libraries, which may change.
+A description is the name of a record's entry (for a leaf), None, or a `Container`. A container's
+keys alone are enough to rebuild a usable tree. Its type and its static data, written as a Python
+literal, restore the original class too. That may fail, since the libraries that own them change.
 """
 
 import ast
 import collections
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
+import numpy as np
 from jax import tree_util
 
 from jaxops._src.optim.paths import PyTree, key_name
 
 
-def describe(tree: PyTree, describe_leaf: Callable[[Any], str]) -> Any:
+class Container(TypedDict):
+    """The description of a node that is not a leaf."""
+
+    type: str  # "module:class"
+    data: str | None  # None if it cannot be written as a literal
+    keys: list[str]
+    children: list["Description"]
+
+
+Description = Container | str | None
+
+
+def describe(tree: PyTree, describe_leaf: Callable[[np.ndarray], str]) -> Description:
     """The description of `tree`, with `describe_leaf(leaf)` for each leaf, in JAX's order."""
     if tree is None:
         return None
@@ -34,7 +46,7 @@ def describe(tree: PyTree, describe_leaf: Callable[[Any], str]) -> Any:
     }
 
 
-def rebuild(description: Any, read_leaf: Callable[[str], Any]) -> PyTree:
+def rebuild(description: Description, read_leaf: Callable[[str], np.ndarray]) -> PyTree:
     """The tree that `describe` was given. A node that cannot be rebuilt is an `OrderedDict`."""
     if description is None:
         return None
@@ -51,12 +63,14 @@ def rebuild(description: Any, read_leaf: Callable[[str], Any]) -> PyTree:
     return collections.OrderedDict(zip(description["keys"], children, strict=True))
 
 
-def _node(type_name: str, data: Any, children: list[Any]) -> PyTree:
+def _node(type_name: str, data: Any, children: list[object]) -> object:
+    """A container of the named class. `data` is whatever that class keeps as its static data."""
     # Only a pytree class that the program has itself imported: a record never causes an import.
     module, name = type_name.split(":")
-    cls: Any = functools.reduce(
-        lambda owner, part: vars(owner)[part], name.split("."), sys.modules[module]
-    )
+    outermost, *nested = name.split(".")
+    cls = vars(sys.modules[module])[outermost]
+    for part in nested:
+        cls = vars(cls)[part]
     if cls is dict:
         return dict(zip(data, children, strict=True))
     if cls in (list, tuple):
@@ -68,13 +82,16 @@ def _node(type_name: str, data: Any, children: list[Any]) -> PyTree:
     return treedef.unflatten(children)
 
 
-def _one_level(node: PyTree) -> tuple[list[str], list[Any], Any]:
-    treedef: Any
+def _one_level(node: object) -> tuple[list[str], list[object], tuple[type, Any]]:
+    """A container's keys, its children, and its class with its static data."""
+    treedef: tree_util.PyTreeDef
     pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    return [key_name(path[0]) for path, _ in pairs], [x for _, x in pairs], treedef.node_data()
+    class_and_data = treedef.node_data()
+    assert class_and_data is not None  # only a leaf has none
+    return [key_name(path[0]) for path, _ in pairs], [x for _, x in pairs], class_and_data
 
 
-def _literal(data: Any) -> str | None:
+def _literal(data: object) -> str | None:
     """`repr(data)` if that reads back as `data`, which a function or an object does not."""
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
         if ast.literal_eval(repr(data)) == data:

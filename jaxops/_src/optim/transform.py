@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 def transformation(options: Options) -> optax.GradientTransformationExtraArgs:
     """The optimizer that `options` describes."""
-    import optax  # half a second, which those who use only the other ops need not pay
+    import optax  # here, since importing it takes half a second and the other ops do not need it
 
     def update(
-        updates: PyTree, state: RmsPropState, params: PyTree = None, **extra_args: Any
+        updates: object, state: RmsPropState, params: object = None, **extra_args: object
     ) -> tuple[PyTree, RmsPropState]:
         del extra_args  # optax.chain gives every member the arguments that any of them needs
         if not isinstance(state, RmsPropState):
@@ -40,7 +40,7 @@ def transformation(options: Options) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(functools.partial(_init, options), update)
 
 
-def _init(options: Options, params: PyTree) -> RmsPropState:
+def _init(options: Options, params: object) -> RmsPropState:
     params = map_by_path(functools.partial(slots.as_trainable, "params"), params)
 
     def zeros() -> PyTree:
@@ -55,29 +55,27 @@ def _init(options: Options, params: PyTree) -> RmsPropState:
 
 
 def _update(
-    options: Options, updates: PyTree, state: RmsPropState, params: PyTree, count: jax.Array
+    options: Options, updates: object, state: RmsPropState, params: object, count: jax.Array
 ) -> tuple[PyTree, RmsPropState]:
-    trees = (
-        state.square_avg,
-        state.grad_avg,
-        None if state.momentum is None else state.momentum.buf,
-    )
-    old = [leaves_by_path(tree) for tree in trees]
-    grads = _gradients(updates, old[0])
+    buf = None if state.momentum is None else state.momentum.buf
+    trees = state.square_avg, state.grad_avg, buf  # in the order of `formula.Slots`
+    square_avgs, grad_avgs, bufs = map(leaves_by_path, trees)
+    grads = _gradients(updates, square_avgs)
     decayed = _decayed_params(options, params, grads)
     rate = _rate(options, state.count, has_params=params is not None)
     seeds = rounding.seeds(count)
 
     steps: dict[Path, jax.Array] = {}
     new: dict[Path, formula.Slots] = {}
-    for path, square_avg in old[0].items():
+    for path, square_avg in square_avgs.items():
         if path in grads:
-            leaf = formula.Slots(square_avg, old[1].get(path), old[2].get(path))
+            leaf = formula.Slots(square_avg, grad_avgs.get(path), bufs.get(path))
             grad, param = grads[path], decayed.get(path)
             slots.check_fit(options, path, grad, param, leaf)
             steps[path], new[path] = formula.step(options, rate, grad, param, leaf, seeds)
 
     def renewed(slot: int) -> PyTree:
+        """One tree of the new state. A parameter that had no gradient keeps its old array."""
         return map_by_path(lambda path, x: new[path][slot] if path in new else x, trees[slot])
 
     momentum = None if state.momentum is None else RmsPropMomentumState(renewed(2))
@@ -85,7 +83,7 @@ def _update(
     return map_by_path(lambda path, _: steps[path], updates), new_state
 
 
-def _gradients(updates: PyTree, known: Collection[Path]) -> dict[Path, jax.Array]:
+def _gradients(updates: object, known: Collection[Path]) -> dict[Path, jax.Array]:
     """The gradients that are not None, once they are seen to match the state's paths."""
     given = leaves_by_path(updates, keep_none=True)
     fix = "the gradients must have the structure of the parameters given to init"
@@ -101,6 +99,7 @@ def _gradients(updates: PyTree, known: Collection[Path]) -> dict[Path, jax.Array
 
 
 def _rate(options: Options, count: jax.Array, has_params: bool) -> Scalar:
+    """This step's learning rate. It also checks that `params` were given if they are needed."""
     rate = options.learning_rate
     if callable(rate):
         rate = checks.as_array("learning_rate(count)", rate(count))
@@ -109,7 +108,8 @@ def _rate(options: Options, count: jax.Array, has_params: bool) -> Scalar:
     if has_params or is_off(options.weight_decay):
         return rate
     if isinstance(options.weight_decay, jax.core.Tracer):
-        # optax.inject_hyperparams traces even the default of 0, so this cannot raise.
+        # optax.inject_hyperparams traces even the default of 0, which needs no params. We cannot
+        # raise on a traced value, so any other gives NaN.
         return jnp.where(options.weight_decay == 0, rate, jnp.nan)
     if np.asarray(options.weight_decay) != 0:
         raise ValueError("weight_decay needs params: call update(updates, state, params)")
@@ -117,13 +117,13 @@ def _rate(options: Options, count: jax.Array, has_params: bool) -> Scalar:
 
 
 def _decayed_params(
-    options: Options, params: PyTree, paths: Collection[Path]
+    options: Options, params: object, paths: Collection[Path]
 ) -> dict[Path, jax.Array]:
     """The parameters, among `paths`, to which weight decay applies."""
     if params is None or is_off(options.weight_decay):
         return {}
     mask = options.weight_decay_mask
-    # A mask shaped like a callable module is callable too, but its leaves are not.
+    # A mask may be a copy of a callable module, with bools as its leaves. That one is not called.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(params)
     flags = leaves_by_path(True if options.weight_decay_mask is None else mask)

@@ -1,7 +1,7 @@
 """The keyword arguments of the losses whose result depends on a flag, for type checkers.
 
 Each such loss has an overload for each value of its flag. These spare the overloads from repeating
-all the other options, and mypy checks that the function itself accepts every one of them.
+all the other options.
 """
 
 from typing import TypedDict
