@@ -19,16 +19,24 @@ struct Sequences {
   }
 };
 
-// From an image of `inputs` channels to features of `outputs` channels. The kernel is
-// [taps, inputs / groups, outputs], or with the channels first [outputs, inputs / groups, taps].
+// A convolution takes an *image* of `inputs` channels to *features* of `outputs` channels, and its
+// transpose goes back. The kernel is [taps, inputs / groups, outputs], or with the channels first
+// [outputs, inputs / groups, taps].
 struct Convolution {
   int64_t batch, groups, inputs, outputs;
-  bool exact;           // no algorithm that rounds more than the plain sum
-  bool channels_first;  // only for a depthwise call, or a dense one that `FewPixels` should take
-  bool kernel_first = channels_first && !is_depthwise();  // The kernel then stays as it lies.
+  // This rules out Winograd's method, which rounds more than the plain sum.
+  bool exact;
+  // This may be set only for a depthwise call, or a dense one that `FewPixels` should take.
+  bool channels_first;
+  // Whether the method itself reads a kernel that has the channels first. Unlike `channels_first`,
+  // this stays true in a slab. A depthwise kernel is small, so slabs.h transposes it instead.
+  bool kernel_first = channels_first && !is_depthwise();
   Dim dims[3];
-  int64_t pitch = inputs;    // from one pixel of the image to the next
-  Sequences source, result;  // of what the call reads and writes: for the transpose, the reverse
+  // The distance between neighbouring pixels of the image. Only `MergedTaps` makes it differ.
+  int64_t pitch = inputs;
+  // The sequences in what the call reads and in what it writes. For the transpose, `source`
+  // describes the features.
+  Sequences source, result;
 
   explicit Convolution(Call& call)
       : batch(call.integer("batch")),

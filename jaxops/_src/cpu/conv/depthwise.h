@@ -55,7 +55,8 @@ void depthwise_conv(const Pool& pool, const Convolution& conv, const Operands& o
     int64_t offsets[Runs::kStride];
     const int64_t length = runs.locate(operands.source, run, all_pointers[worker], offsets);
     for (int64_t next = 0; next < length; next += kTile) {
-      const int64_t first = std::min(next, length - kTile);  // the last tile overlaps
+      // The last tile overlaps the one before it, so that every tile is whole.
+      const int64_t first = std::min(next, length - kTile);
       for_channel_tiles<1>(C, [&](auto, int64_t c, int64_t lanes) {
         Vec sums[kTile][1] = {};
         const float* const* pixels = all_pointers[worker] + first;

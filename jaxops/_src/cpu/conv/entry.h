@@ -9,6 +9,7 @@
 
 namespace jaxops::JAXOPS_ISA {
 
+// The convolution or its transpose, with the epilogue.
 inline void conv(Call& call) {
   Convolution conv(call);
   const bool transposed = call.flag("transposed");
@@ -38,6 +39,7 @@ inline void conv(Call& call) {
     convolve_by_slabs(call.pool, conv, source, kernel, epilogue, transposed, convolve);
   else convolve(call.pool, conv, {transposed, source.floats(), kernel, epilogue});
 
+  // The methods compute every step, so those past each row's length are set to zero here.
   const int64_t steps = transposed ? conv.dims[2].size : conv.dims[2].out;
   for (int64_t row = 0; conv.result.lengths && row < conv.batch; ++row) {
     const int64_t length = conv.result.length(row, steps);
@@ -52,15 +54,15 @@ inline void conv_kernel_gradient(Call& call) {
   const Reals out = call.real_result({conv.weights()});
   conv.read_sequences(call, 2, false);
   if (conv.image_pixels() == 0 || conv.feature_pixels() == 0) return clear(out, conv.weights());
-  if (Planes::suits(conv, false))
-    return planes_kernel_gradient(call.pool, conv, image, features, out);
+  if (Planes::suits(conv, false) && planes_kernel_gradient(call.pool, conv, image, features, out))
+    return;
   if (conv.channels_first || image.is_half() || features.is_half())
     return kernel_gradient_by_slabs(call.pool, conv, image, features, out, kernel_gradient);
   kernel_gradient(call.pool, conv, image.floats(), features.floats(), out);
 }
 
-// [batch, rows, columns] to [batch, columns, rows], for channels first. XLA's is several times
-// slower.
+// Transposes [batch, rows, columns] to [batch, columns, rows], to move the channels between first
+// and last. XLA's transpose is several times slower.
 inline void conv_swap_axes(Call& call) {
   constexpr int64_t kSide = 128;
   const int64_t batch = call.integer("batch"), rows = call.integer("rows"),

@@ -1,4 +1,5 @@
-// The gradient of the activation's input, if there is an activation, and its sum: the bias's.
+// The epilogue's backward pass: `dz`, the gradient of the activation's input, and its sum over the
+// pixels, which is the gradient of the bias.
 #pragma once
 
 #include "conv/convolution.h"
@@ -6,7 +7,7 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// `dy`, `y` and `dz` have one type. Without `y` there is no `dz`, and `dy` is what is summed.
+// Without an activation, `y` and `dz` are null, and `dy` itself is summed.
 template <class T>
 struct EpilogueGradient {
   Activation activation;
@@ -23,7 +24,9 @@ struct EpilogueGradient {
 
   // For the channels last: sums over the rows of [rows, columns].
   void sum_columns(const Pool& pool, int64_t rows, int64_t columns, float* out) const {
-    constexpr int64_t kRows = 8;  // summed in a register, while all lie in L1
+    // This many rows fit in L1 together, so each vector of columns is summed over them in a
+    // register.
+    constexpr int64_t kRows = 8;
     const int workers = pool.workers_for(16.0 * rows * columns);
     const int64_t parts = std::clamp<int64_t>(rows / 256, 1, 32 * workers);
     const PartialSums sums(out, 1, columns, columns, parts);
@@ -51,7 +54,8 @@ struct EpilogueGradient {
 
   // For the channels first: sums along each row, which is one plane of one image.
   void sum_rows(const Pool& pool, int64_t rows, int64_t columns, float* out) const {
-    constexpr int64_t kBlock = 64 * kLanes;  // so that rounding does not grow with the plane
+    // Summing in blocks keeps the rounding error from growing with the size of the plane.
+    constexpr int64_t kBlock = 64 * kLanes;
     const int workers = pool.workers_for(16.0 * rows * columns);
     const int64_t parts = std::min<int64_t>(rows, 8 * workers);
     parallel_for(pool, workers, parts, [&](int64_t part, int) {

@@ -1,7 +1,8 @@
-// A dense convolution with a handful of features' pixels, such as one frame of a stream.
+// A dense convolution whose features have only a few pixels, such as one frame of a stream.
 //
-// The kernel is read where it lies, as a matrix between the features and the *patches*: for each
-// pixel of the features, all the image's values under its window, in the kernel's own order.
+// Packing the kernel would take longer than using it, so it is read in place, as a matrix that
+// takes *patches* to features. A pixel's patch is all the image's values under its window, in the
+// kernel's own order.
 #pragma once
 
 #include "conv/sweep.h"
@@ -66,13 +67,15 @@ class FewPixels {
   }
 
  private:
+  // A pointer to each pixel's row, in a matrix whose rows are `stride` apart.
   std::vector<const float*> rows_of(const float* first, int64_t stride) const {
     std::vector<const float*> rows;
     for (int64_t i = 0; i < pixels_; ++i) rows.push_back(first + i * stride);
     return rows;
   }
 
-  // Calls body(a pixel of the image, where its channels start in a patch, how far apart they are).
+  // Calls body(pixel, patch, step) for each tap of each patch. Channel c of that pixel of the image
+  // belongs at patch[c * step].
   template <class Body>
   void for_each_tap(const float* image, const Body& body) const {
     const int64_t taps = sweep_.taps();
@@ -92,8 +95,9 @@ class FewPixels {
     });
   }
 
-  // `left` times the kernel, which has a line for each column or else for each unit of depth.
-  // Workers share out the kernel's lines. The rows of `out` are padded to whole cache lines.
+  // Multiplies `left` by the kernel, which is stored as [columns, depth] if `line_per_column` and
+  // otherwise as [depth, columns]. Each task takes whole lines of it. The rows of `out` are padded
+  // to whole cache lines.
   void multiply(const std::vector<const float*>& left, int64_t depth, Reals kernel, int64_t columns,
                 bool line_per_column, float* out) const {
     const int64_t line = round_up(columns, 16), tasks = workers_ > 1 ? 4 * workers_ : 1;

@@ -1,9 +1,10 @@
 // The usual depthwise convolution with the channels first: a square window, stride 1, and padding
 // that keeps the size. Each plane is taken as one long row, so short rows still fill the vectors.
 //
-// For each column of the window, a worker sums down that column at every pixel. A result is the
-// total of its neighbours' sums, which lie in the lanes beside it, apart from those neighbours
-// that are past the end of its own row. So a pixel is loaded once for each row of the window.
+// For each column of the window, a worker computes the weighted sum down that column at every
+// pixel. A result adds up one such sum from each of its neighbours, which are in the lanes beside
+// it, leaving out neighbours beyond either end of its row. So a pixel is loaded once for each row
+// of the window, and not once for each tap.
 #pragma once
 
 #include "conv/convolution.h"
@@ -29,13 +30,16 @@ bool with_flat_planes(const Convolution& conv, const Body& body) {
   return found;
 }
 
-// `pixels` results from `offset` on. `rows` starts at the top of the first one's window.
+// Writes `pixels` results, from `offset` on. `rows` points to the top row of the first result's
+// window, and `first_x` has the column of each lane of the first vector.
 template <int Side>
 JAXOPS_INLINE void convolve_flat(const float* rows, int64_t pixels, int32_t width, Ints first_x,
                                  const float* weights, const Epilogue& epilogue, int64_t offset) {
   constexpr int kHalf = Side / 2, kTile = 4;
-  Vec before[Side] = {}, here[Side], after[Side] = {};  // the sums for three vectors of pixels
-  float own[Side * Side];  // A copy that the stores cannot alias may stay in registers.
+  // The columns' sums for the previous, the current and the next vector of pixels.
+  Vec before[Side] = {}, here[Side], after[Side] = {};
+  // The stores cannot alias a local copy of the weights, so the compiler can keep it in registers.
+  float own[Side * Side];
   if constexpr (Side == 3) weights = static_cast<float*>(std::memcpy(own, weights, sizeof own));
   const auto sum_columns = [&](Vec(&sums)[Side], int64_t at) JAXOPS_LAMBDA {
     JAXOPS_UNROLL for (int y = 0; y < Side; ++y) {
@@ -81,8 +85,9 @@ void flat_planes_conv(const Pool& pool, const Convolution& conv, Reals source, R
   for (int64_t c = 0; transposed && c < C; ++c)  // The transpose has the taps reversed.
     std::reverse(weights[0] + c * kTaps, weights[0] + (c + 1) * kTaps);
 
-  // A worker copies a band of rows to scratch in L1, with zeros above and below. Small planes go
-  // several at a time, since a load that straddles two fresh stores has to wait for both.
+  // A worker copies a band of rows to scratch in L1, with zeros above and below. It copies several
+  // small planes before it convolves any, because a load that straddles two very recent stores
+  // stalls until both have finished.
   constexpr int64_t kValues = 2048;
   const int64_t height = std::min(std::max<int64_t>(kValues / W, 4 * kHalf), H),
                 bands = ceil_div(H, height);

@@ -1,4 +1,4 @@
-// An image of few channels, seen with each row of the window as the channels of one tap.
+// For an image of few channels, treats each row of the window as one tap with more channels.
 #pragma once
 
 #include "conv/convolution.h"
@@ -6,8 +6,9 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// A tap of a photograph or a waveform is too short to repay finding it. Neighbouring taps are
-// neighbours in memory, once the padding is there too, and the kernel needs no change.
+// With the few channels of a photograph or a waveform, finding a tap's pixel takes longer than
+// multiplying it. But in a copy of the image that includes the padding, the taps of a row are
+// contiguous, and they already are in the kernel.
 class MergedTaps {
  public:
   static bool suits(const Convolution& conv) {

@@ -1,4 +1,4 @@
-// The method that each shape gets, on float32 with the channels last.
+// Chooses the method for each shape. All of these read float32 with the channels last.
 #pragma once
 
 #include "conv/depthwise.h"
@@ -30,7 +30,7 @@ inline void convolve(const Pool& pool, const Convolution& conv, const Operands& 
   });
 }
 
-// These methods add to their result, so it is float32.
+// These methods accumulate in their result, so it has to be float32.
 inline void sum_kernel_gradient(const Pool& pool, const Convolution& conv, const float* image,
                                 const float* features, float* sums) {
   if (winograd::suits(conv) && winograd::kernel_gradient(pool, conv, image, features, sums)) return;

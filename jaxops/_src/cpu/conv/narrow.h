@@ -1,7 +1,8 @@
 // Depthwise convolutions, and groups no wider than a vector, with the channels along the lanes.
 //
-// In a group of S channels, input lane i meets output lane i ^ j for each j < S. So S sums are
-// kept per vector, each with the inputs where they lie, and the lanes are swapped only at the end.
+// In a group of S channels, input lane i contributes to output lane i ^ j for each j < S. So a
+// vector of inputs is multiplied as it is, into S separate sums, and the lanes of sum j are swapped
+// into place only at the end.
 #pragma once
 
 #include "conv/sweep.h"
@@ -9,8 +10,8 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// These kernels cross the channels of a few pixels at a time, which hardware does not see as a
-// stream. So they prefetch what they will want this many pixels later.
+// These kernels go through the channels of a few pixels at a time, which the hardware does not
+// recognise as a stream. So they prefetch what they will need this many pixels later.
 constexpr int64_t kAhead = 14;
 
 // The widest groups. One that fills a vector is faster as a matrix product, except in the
@@ -37,7 +38,8 @@ JAXOPS_INLINE void for_channel_tiles(int64_t channels, const Body& body) {
   for (; c < channels; c += kLanes) body(std::integral_constant<int, 1>{}, c, channels - c);
 }
 
-// The weights as [vector of channels, tap, j, source lane].
+// Packs the weights as [vector of channels, tap, j, source lane], where j selects one of the S
+// sums.
 template <int S>
 Scratch<> pack_narrow(const Convolution& conv, const Operands& operands, const Sweep& sweep) {
   const int64_t C = conv.outputs, taps = sweep.taps();
@@ -46,7 +48,8 @@ Scratch<> pack_narrow(const Convolution& conv, const Operands& operands, const S
     for (int64_t tap = 0; tap < taps; ++tap) {
       const Reals from = operands.kernel + sweep.kernel_tap(tap) * S * C + c;
       for_each_constant<S>([&](auto j) {
-        Vec w{};  // by output lane: the weight from input lane ^ j
+        // Output lane o gets its weight for input lane o ^ j.
+        Vec w{};
         for (int i = 0; i < S; ++i)
           w = ((lane_index() ^ int(j)) & (S - 1)) == i ? load(from + i * C, C - c) : w;
         store(weights[0] + c * taps * S + (tap * S + j) * kLanes,
@@ -152,8 +155,8 @@ void narrow_kernel_gradient(const Pool& pool, const Convolution& conv, const Swe
   parallel_for(pool, workers, parts, [&](int64_t part, int worker) __attribute__((flatten)) {
     const Range all = Range::part(sweep.pixels(), parts, part);
     const float** pointers = all_pointers[worker];
-    std::fill_n(pointers + taps * kBlock, kTaps * kBlock,
-                image);  // the taps that fill the last tile
+    // The last tile may go past the last tap. Those sums are dropped, but need a pixel to read.
+    std::fill_n(pointers + taps * kBlock, kTaps * kBlock, image);
     clear(partial[part], rows * padded);
     for (int64_t first = all.begin; first < all.end; first += kBlock) {
       const int64_t count = std::min(kBlock, all.end - first);

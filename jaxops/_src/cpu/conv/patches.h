@@ -1,4 +1,5 @@
-// The patches that planes.h works on, and how one is laid out in scratch.
+// The *patches* that planes.h works on, which are rectangles of results, and how the source under
+// one is laid out in scratch.
 //
 // A worker copies a patch of one image, with its padding, to scratch. There every tap is a fixed
 // distance away, and no edge needs care. Under a stride, each row is dealt into one line for each
@@ -14,8 +15,9 @@ class Patches {
  public:
   static constexpr int kTile = 8;  // vectors of results that are summed together
 
-  // A tile's vectors: where each starts in scratch and in the result, and how much of its row is
-  // left. Those beyond `count` repeat an earlier one.
+  // `count` vectors of results. Each has the start of its window in scratch, its offset in the
+  // result, and the number of values left in its row. Past `count`, `source` still points to valid
+  // scratch, so that a loop over the tile needs no branch.
   struct Tile {
     const float* source[kTile];
     int64_t offset[kTile], left[kTile];
@@ -38,10 +40,12 @@ class Patches {
   }
 
   int64_t count() const { return ceil_div(h_.out, rows_) * ceil_div(w_.out, columns_); }
-  // The rows of a patch, and one more in which a row waits to be dealt or spread.
+  // Scratch holds the rows of a patch, and one more for a row that has yet to be dealt into lines.
   int64_t scratch_size() const { return (lines(rows_) + 1) * pitch_ + 4 * kLanes; }
+  // For each tap, how far its value is in scratch from the start of the window.
   const std::vector<int64_t>& reach() const { return reach_; }
-  // Vectors start on a pixel, so lane i always has channel i % channels. They overlap past this.
+  // The distance from one vector of results to the next. It is a whole number of pixels, so lane i
+  // always has channel i % channels. Any further lanes overlap the next vector.
   int64_t step() const { return kLanes / channels_ * channels_; }
 
   // Calls body(tile) across one patch of one image.
@@ -70,7 +74,8 @@ class Patches {
  private:
   static constexpr int64_t kPatch = 4096;  // values of the source in a patch, which stays in L1
 
-  // An axis, from the source to the result. Source pixel i lies at i * spread.
+  // An axis as a forward convolution from the source to the result. Source pixel i lies at i *
+  // spread, with zeros between.
   struct Axis : Dim {
     int64_t spread = 1;
 
@@ -82,9 +87,11 @@ class Patches {
     int64_t span() const { return (window - 1) * dilation; }
   };
 
+  // How many rows of the source lie under this many rows of results.
   int64_t lines(int64_t rows) const { return (rows - 1) * h_.stride + h_.span() + 1; }
 
-  // One shuffle takes `read_` values from a row to `written_` values of a line.
+  // Sets `order_`, the shuffle that picks one phase of a strided row, or that puts the zeros
+  // between the pixels of a transpose. Each use takes `read_` values and gives `written_`.
   void plan_shuffle() {
     const int64_t C = channels_;
     const int64_t pixels = w_.spread > 1
@@ -98,11 +105,13 @@ class Patches {
     }
   }
 
+  // Copies the source under these rows and columns of results to scratch.
   template <class T>
   __attribute__((noinline)) void stage(const T* image, Range rows, Range columns,
                                        float* scratch) const {
     const int64_t C = channels_, count = lines(rows.size()), pitch = pitch_;
-    // The source's pixels under the patch's windows, and how far the first is from the corner.
+    // The windows cover columns `corner` to `edge`, padding included. `values` values of a row lie
+    // there, from its pixel `first` on, and they start at `indent` in scratch.
     const int64_t corner = columns.begin * w_.stride - w_.low;
     const int64_t edge = (columns.end - 1) * w_.stride - w_.low + w_.span() + 1;
     const int64_t first = ceil_div(std::max<int64_t>(corner, 0), w_.spread);
@@ -139,7 +148,8 @@ class Patches {
 
   Axis h_, w_;
   int64_t channels_, columns_, rows_;
-  int64_t length_, line_, pitch_;  // what is read of a line, its room, and a row's room
+  // How many values of a line are read, and the distances between lines and between rows.
+  int64_t length_, line_, pitch_;
   int64_t read_, written_;
   Ints order_;
   std::vector<int64_t> reach_;

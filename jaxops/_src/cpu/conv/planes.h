@@ -1,6 +1,6 @@
-// Depthwise convolutions with the lanes along a row, for images whose channels cannot fill a
-// vector. That covers long rows with the channels first too: each channel is then an image of its
-// own, and the images take the channels' kernels in turn. patches.h says who reads what.
+// Depthwise convolutions in which a vector holds neighbouring pixels of a row. They are for images
+// with too few channels to fill a vector, and for long rows with the channels first. patches.h
+// divides the images between the workers, and lays each part out in scratch.
 #pragma once
 
 #include "conv/patches.h"
@@ -8,6 +8,8 @@
 
 namespace jaxops::JAXOPS_ISA {
 
+// The call as `images` images of `channels` channels, of which image i uses kernel i % kernels.
+// With the channels first, each channel counts as an image of its own, with its own kernel.
 struct Planes {
   int64_t images, channels, kernels;
 
@@ -42,7 +44,9 @@ inline void planes_conv(const Pool& pool, const Convolution& conv, Reals source,
   const Patches patches(conv, planes.channels, transposed);
   const int64_t taps = conv.taps(), C = planes.channels, count = patches.count();
   const Widened values(pool, kernel, conv.weights());
-  const Scratch<> weights((taps + 1) * kLanes, planes.kernels);  // The bias comes last.
+  // Each tap's weights are repeated to fill a vector, in which lane i has channel i % C. The bias
+  // follows the taps.
+  const Scratch<> weights((taps + 1) * kLanes, planes.kernels);
   for (int64_t k = 0; k < planes.kernels; ++k) {
     for (int64_t tap = 0; tap <= taps; ++tap) {
       const float* from = values.data() + k * taps * C;
@@ -79,7 +83,10 @@ inline void planes_conv(const Pool& pool, const Convolution& conv, Reals source,
   });
 }
 
-inline void planes_kernel_gradient(const Pool& pool, const Convolution& conv, Reals image,
+// Lanes past the end of a row multiply real pixels by a gradient of zero, which would take a NaN or
+// an infinity to taps that never read it. So if any sum is NaN this returns false, and the caller
+// starts again with another method.
+inline bool planes_kernel_gradient(const Pool& pool, const Convolution& conv, Reals image,
                                    Reals features, Reals out) {
   constexpr int kTile = Patches::kTile;
   const Planes planes(conv);
@@ -124,7 +131,10 @@ inline void planes_kernel_gradient(const Pool& pool, const Convolution& conv, Re
   };
   parallel_for(pool, workers, parts * planes.kernels, run);
   partial.add_up(pool);
+  const float* sums = result.data();
+  if (std::any_of(sums, sums + conv.weights(), [](float sum) { return sum != sum; })) return false;
   result.round(pool);
+  return true;
 }
 
 }  // namespace jaxops::JAXOPS_ISA

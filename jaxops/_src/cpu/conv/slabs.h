@@ -25,13 +25,15 @@ struct Extent {
   int64_t size(const Box& box) const {
     return box.images.size() * box.rows.size() * line * box.channels.size();
   }
-  // With the channels last, a box is contiguous: it has all channels, and one image or all rows.
+  // The offset of a box's first value. With the channels last a box is contiguous, because it has
+  // all the channels, and either one image or all the rows.
   int64_t start(const Box& box) const {
     if (!channels_first) return (box.images.begin * rows + box.rows.begin) * line * channels;
     return ((box.images.begin * channels + box.channels.begin) * rows + box.rows.begin) * line;
   }
 
-  // The box as the methods take it: where it lies, or else in `scratch`.
+  // Returns the box as float32 with the channels last. It is copied to `scratch` unless the array
+  // already has that form.
   const float* read(const Pool& pool, Reals array, const Box& box, float* scratch) const {
     const Reals first = array + start(box);
     if (!channels_first && !array.is_half()) return first.floats();
@@ -40,13 +42,15 @@ struct Extent {
     return scratch;
   }
 
-  // The way back, for channels first.
+  // Copies a box from `scratch` to an array that has the channels first.
   void write(Reals array, const Box& box, float* scratch) const {
     (array + start(box)).visit([&](auto* planes) { transpose_box<true>(planes, box, scratch); });
   }
 
  private:
-  // A vector's worth of planes at a time, which is more streams than hardware prefetches well.
+  // Transposes a box into `scratch`, or with `Out` out of it. It goes through kLanes planes at
+  // once, which is more streams than the hardware prefetches well, so it prefetches the next ones
+  // itself.
   template <bool Out, class T>
   __attribute__((noinline)) void transpose_box(T* planes, const Box& box, float* scratch) const {
     const int64_t C = box.channels.size(), plane = rows * line, pixels = box.rows.size() * line;
@@ -87,7 +91,8 @@ class Slabs {
       source.line *= conv.dims[a].size, result.line *= conv.dims[a].out;
     if (transposed) std::swap(source, result);
     if (!conv.kernel_first) cut();
-    for (int64_t i = 0; i < channel_parts_ * row_parts_; ++i) {  // The first images are the most.
+    // The first part of the batch has the most images, so the largest slab is one of its slabs.
+    for (int64_t i = 0; i < channel_parts_ * row_parts_; ++i) {
       source_size = std::max(source_size, source.size(at(i).source));
       result_size = std::max(result_size, result.size(at(i).result));
     }
@@ -97,7 +102,8 @@ class Slabs {
   int64_t source_size = 0, result_size = 0;  // of the largest boxes
 
   int64_t count() const { return image_parts_ * channel_parts_ * row_parts_; }
-  int workers() const { return count() > 1 ? workers_ : 1; }
+  // Each worker gets scratch for a whole slab, and slabs are huge when they are few.
+  int workers() const { return std::min<int64_t>(workers_, count()); }
 
   // Calls body(pool, part, worker, slab, the slab's convolution) for every slab. They are dealt
   // into `parts` runs, each taken in order by one worker. A lone slab gets the whole pool.
@@ -121,9 +127,12 @@ class Slabs {
   }
 
  private:
-  static constexpr int64_t kValues = 1 << 16;  // in a slab's source and result, to stay in L2
-  static constexpr int64_t kRowUnit = 4;       // the height of Winograd's tiles
+  // A slab's source and result should together have about this many values, to stay in L2.
+  static constexpr int64_t kValues = 1 << 16;
+  // Rows are cut at multiples of the height of Winograd's tiles.
+  static constexpr int64_t kRowUnit = 4;
 
+  // Chooses how many parts to cut the batch, the channels and the rows into.
   void cut() {
     const Dim& dim = conv_.dims[axis_];
     const int64_t C = conv_.outputs, batch = conv_.batch;
@@ -132,10 +141,12 @@ class Slabs {
     workers_ = pool_.workers_for(16 * values + 1.0 * conv_.feature_pixels() * conv_.weights());
     int64_t wanted = round_up(int64_t(values) / kValues + 1, workers_);
     if (conv_.channels_first) {
-      // Fewer than two vectors of channels would not repay finding the pixels under each window.
+      // A part keeps at least two vectors of channels. With fewer, finding the pixels under each
+      // window would take longer than the sums.
       channel_parts_ = std::clamp<int64_t>(C / (2 * kLanes), 1, ceil_div(wanted, batch));
     } else {
-      // Each slab packs the weights again, and Winograd's method transforms them too.
+      // Each slab packs the weights again, and Winograd's method transforms them too. So a slab
+      // needs enough pixels to pay for that.
       const bool tiled = conv_.groups == 1 && conv_.taps() == 9 && conv_.dims[2].stride == 1;
       const int64_t most = conv_.feature_pixels() / (tiled                      ? 1536
                                                      : conv_.group_inputs() > 1 ? 384
@@ -145,12 +156,14 @@ class Slabs {
     }
     wanted = ceil_div(wanted, channel_parts_);
     image_parts_ = std::min(wanted, batch);
-    // Neighbouring slabs both copy the rows between them, so a slab is at least twice as tall.
+    // Neighbouring slabs both copy the rows where their windows overlap, so a slab is made at least
+    // twice as tall as that overlap.
     const int64_t overlap = (dim.window - 1) * dim.dilation / (transposed_ ? 1 : dim.stride);
     const int64_t most = std::max<int64_t>(result.rows / round_up(2 * overlap + 1, kRowUnit), 1);
     row_parts_ = std::min(ceil_div(wanted, batch), most);
+    // A few slabs that do not divide evenly would leave workers idle. They share one slab instead.
     if (!conv_.channels_first && count() < 4 * workers_ && count() % workers_)
-      image_parts_ = row_parts_ = 1;  // Workers would stand idle, so they share one slab.
+      image_parts_ = row_parts_ = 1;
   }
 
   Slab at(int64_t index) const {
@@ -177,7 +190,9 @@ class Slabs {
     return {begin, std::min(std::max(last, begin) + 1, source.rows)};
   }
 
-  // `lengths` is where the result keeps a sequence's length, counted from the slab's first row.
+  // The convolution that takes a slab's source to its result. If the rows are cut, a sequence's
+  // lengths must count from the slab's first row. They are then kept in `lengths`, which must
+  // outlive what is returned.
   Convolution convolution(const Slab& slab, int32_t (&lengths)[2]) const {
     const Box &image = transposed_ ? slab.result : slab.source,
               &features = transposed_ ? slab.source : slab.result;
@@ -207,7 +222,9 @@ class Slabs {
   int64_t image_parts_ = 1, channel_parts_ = 1, row_parts_ = 1;
 };
 
-// Runs `method(pool, convolution, operands)` on every slab. It writes half precision for itself.
+// Runs `method(pool, convolution, operands)` on every slab. With the channels last it writes
+// straight to the result, since the epilogue can round to half precision. With the channels first
+// it writes to scratch, which is then transposed.
 template <class Method>
 void convolve_by_slabs(const Pool& pool, const Convolution& conv, Reals source, Reals kernel,
                        const Epilogue& epilogue, bool transposed, const Method& method) {
@@ -221,9 +238,8 @@ void convolve_by_slabs(const Pool& pool, const Convolution& conv, Reals source, 
                                const Convolution& part) {
     const float* staged = slabs.source.read(own, source, slab.source, sources[worker]);
     if (!first) {
-      Epilogue shifted = epilogue.from(slabs.result.start(slab.result));
-      shifted.bias = epilogue.bias;
-      return method(own, part, {transposed, staged, kernel, shifted});
+      const int64_t start = slabs.result.start(slab.result);
+      return method(own, part, {transposed, staged, kernel, epilogue.from_row(start)});
     }
     const int64_t channel = slab.result.channels.begin, taps = conv.taps();
     Operands operands{transposed, staged, depthwise ? kernels[worker] : kernel,
@@ -241,7 +257,8 @@ void convolve_by_slabs(const Pool& pool, const Convolution& conv, Reals source, 
   });
 }
 
-// The same for `method(pool, convolution, image, features, out)`, whose results are added up.
+// Runs `method(pool, convolution, image, features, out)` on every slab, and adds up the results in
+// a fixed order.
 template <class Method>
 void kernel_gradient_by_slabs(const Pool& pool, const Convolution& conv, Reals image,
                               Reals features, Reals out, const Method& method) {

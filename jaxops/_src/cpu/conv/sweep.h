@@ -47,7 +47,8 @@ class Sweep {
 
   int64_t stride() const { return axes_[2].stride; }
 
-  // The taps that meet a pixel before any other does: the window's last, and more under a stride.
+  // The taps that are the first to read each pixel, and so are worth prefetching for. They are the
+  // window's last tap and, under a stride, those just before it.
   std::vector<int64_t> leading_taps() const {
     std::vector<int64_t> found;
     for (int64_t tap = 0; tap < taps(); ++tap) {
@@ -59,14 +60,16 @@ class Sweep {
     return found;
   }
 
-  // The taps along the last axis, if they are neighbours and so are the windows. Otherwise 0.
+  // The number of taps along the last axis, if they read neighbouring pixels and the window moves
+  // by one pixel at a time. Otherwise 0.
   int64_t sliding_taps() const {
     const auto& taps = axes_[2].taps;
     const int64_t count = taps.size();
     if (!count || axes_[2].stride != 1 || source_.segments) return 0;
     return taps.back().reach - taps[0].reach == count - 1 ? count : 0;
   }
-  // For sliding taps: one tap per row of the window, over lines long enough for the whole window.
+  // For a sweep with sliding taps, a sweep that has only the first tap of each row of the window.
+  // Its lines are longer, so that this tap alone visits every pixel under the windows.
   Sweep by_rows() const {
     Sweep rows = *this;
     rows.axes_[2].count += sliding_taps() - 1;
@@ -114,7 +117,8 @@ class Sweep {
   }
 
  private:
-  // Result first + i * step, for i < count, reads source i * stride + reach of each tap.
+  // For each i below `count`, the result at first + i * step reads the source at i * stride +
+  // reach, for each tap's `reach`. `source` and `result` are the two arrays' sizes along the axis.
   struct Axis {
     struct Tap {
       int64_t index, reach;

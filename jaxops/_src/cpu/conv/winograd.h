@@ -178,7 +178,8 @@ inline bool convolve(const Pool& pool, const Convolution& conv, const Operands& 
             return value;
           };
           transform<Result>(read, [&](int p, Vec v) { y[p][0] = v; });
-          probe += 0 * ((y[0][0] + y[3][0]) + (y[12][0] + y[15][0]));  // together they see all 36
+          // Zero times NaN or infinity is NaN. The four corners together depend on all 36 products.
+          probe += 0 * ((y[0][0] + y[3][0]) + (y[12][0] + y[15][0]));
           windows[i].restore_zeros(y, energy[0] + energy[1], conv, operands, column + c);
           if (places[15] >= 0) {
             operands.epilogue.finish(y, places, column + c, columns - column - c);

@@ -5,7 +5,8 @@
 
 namespace jaxops::JAXOPS_ISA::winograd {
 
-// The points are 0, +-a, +-b and infinity. These round several times less than 1 and 2 do.
+// The interpolation points are 0, +-a, +-b and infinity. With these values of a and b, the rounding
+// error is several times smaller than with the usual 1 and 2.
 constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
 constexpr float g0 = 1 / (aa * bb), ga = 1 / (2 * aa * (aa - bb)), gb = 1 / (2 * bb * (bb - aa));
 

@@ -9,14 +9,16 @@
 
 namespace jaxops::JAXOPS_ISA::winograd {
 
-// The 6 by 6 source pixels of one tile. Those in the padding are null, and blank ones may be.
+// The 6 by 6 source pixels of one tile. A pixel in the padding is null, and so may be a *blank*
+// one, whose channels are all zero.
 class Window {
  public:
   void set(const float* source, const int64_t* offsets, int64_t channels) {
     blank_ = 0;
     for (int i = 0; i < 36; ++i) pixels_[i] = offsets[i] < 0 ? nullptr : source + offsets[i];
     const auto counts = [&](int i) { return pixels_[i] && any_nonzero(pixels_[i], channels); };
-    // Every result's window holds one of the four in the middle, which settles most tiles.
+    // Every result's window holds one of the four middle pixels, so in most tiles these show that
+    // no window is blank.
     if (counts(14) && counts(15) && counts(20) && counts(21)) return;
     for (int i = 0; i < 36; ++i) pixels_[i] = counts(i) ? pixels_[i] : nullptr;
     for (int p = 0; p < 16; ++p) {

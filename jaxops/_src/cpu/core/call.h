@@ -21,11 +21,12 @@ struct Buffer {
   Type type;
 };
 
-// Kernels check and allocate, which may throw, before their parallel loops, which may not.
+// A parallel loop must not throw, so a kernel makes its checks and allocations before any loop.
 inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
+// The product of some sizes. It throws if one is negative or the product overflows.
 inline int64_t product(std::initializer_list<int64_t> sizes) {
   int64_t total = 1;
   for (int64_t size : sizes) {
@@ -42,7 +43,7 @@ class Call {
   std::vector<Buffer> arguments, results;
   Pool pool;
 
-  // `names` has one word for each value, between spaces, and must outlive the call.
+  // `names` holds the name of each value, separated by spaces. It must outlive the call.
   void set_constants(std::string_view names, const double* values, size_t count) {
     constants_.reserve(count);
     while (!names.empty()) {
@@ -62,6 +63,8 @@ class Call {
   bool flag(std::string_view name) const { return integer(name, 0, 1); }
   float real(std::string_view name) const { return constant(name); }
 
+  // Takes the next argument, after checking its size and type. An optional one that Python left out
+  // is null.
   template <class T = float>
   const T* argument(std::initializer_list<int64_t> shape, Presence presence = kRequired) {
     return checked<T>(next(arguments, used_arguments_), shape, presence);
@@ -69,7 +72,7 @@ class Call {
   float* result(std::initializer_list<int64_t> shape, Presence presence = kRequired) {
     return checked<float>(next(results, used_results_), shape, presence);
   }
-  // The same for a buffer that may also be in half precision.
+  // The same as `argument` and `result`, for a buffer that may also be in half precision.
   Reals real_argument(std::initializer_list<int64_t> shape, Presence presence = kRequired) {
     return reals(next(arguments, used_arguments_), shape, presence);
   }

@@ -33,7 +33,8 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 #endif
 }
 
-// Uninitialised arrays of `size` elements, each on its own cache lines.
+// `copies` uninitialised arrays of `size` elements, usually one for each worker. No two share a
+// cache line.
 template <class T = float>
 class Scratch {
  public:

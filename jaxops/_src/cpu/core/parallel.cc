@@ -30,11 +30,13 @@ class Loop {
   }
 
  private:
-  static constexpr int kPatience = 64;  // pauses: a microsecond or two
+  // How many pause instructions a worker spins for, which is a microsecond or two.
+  static constexpr int kPatience = 64;
   struct alignas(128) Counter {
     std::atomic<int64_t> value{0};
   };
 
+  // Claims and runs those of `owner`'s tasks in this phase that nobody has claimed yet.
   void drain(int owner, int64_t phase, int worker) {
     const Range run = Range::part(tasks_, workers_, owner);
     std::atomic<int64_t>& claimed = claimed_[owner].value;
@@ -47,6 +49,7 @@ class Loop {
     if (count) done_.value.fetch_add(count, std::memory_order_acq_rel);
   }
 
+  // Spins for at most `pauses` pauses, and returns whether the phase has finished.
   bool wait(int64_t phase, int pauses) const {
     while (done_.value.load(std::memory_order_acquire) < (phase + 1) * tasks_) {
       if (pauses-- == 0) return false;
@@ -61,7 +64,8 @@ class Loop {
 
   const int workers_;
   const int64_t phases_, tasks_;
-  const PhaseBody* body_;  // dangles once the loop is done, when no task is left to claim
+  // A late worker may find this dangling. It never calls it, because no task is left to claim.
+  const PhaseBody* body_;
   std::vector<Counter> claimed_;
   Counter done_;
 };
@@ -83,7 +87,8 @@ void parallel_phases(const Pool& pool, int workers, int64_t phases, int64_t task
       pool.schedule([loop, worker] { loop->work(worker); });
     }
   } catch (const std::bad_alloc&) {
-    // Those already scheduled are using `body`, so go on with fewer.
+    // The workers already scheduled are using `body`, so we cannot throw. They do the others'
+    // tasks.
   }
   loop->work(0);
 }

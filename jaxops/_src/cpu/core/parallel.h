@@ -1,4 +1,4 @@
-// The one parallel loop.
+// The parallel loop that every kernel uses.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +13,8 @@ struct Pool {
   std::function<void(std::function<void()>)> schedule;
   double work_per_worker = 1e6;  // the multiply-adds that repay waking a thread
 
+  // How many threads to use for a job that takes as long as `work` multiply-adds. Callers count
+  // moving one value through memory as about 16.
   int workers_for(double work) const {
     return static_cast<int>(
         std::clamp(work / work_per_worker, 1.0, static_cast<double>(std::max(threads, 1))));
@@ -32,10 +34,11 @@ void parallel_for(const Pool& pool, int workers, int64_t tasks, const Body& body
                   [&](int64_t, int64_t task, int worker) { body(task, worker); });
 }
 
-// One of `parts` nearly equal parts of [0, size).
+// The half-open interval [begin, end).
 struct Range {
   int64_t begin, end;
 
+  // Cuts [0, size) into `parts` nearly equal parts, and returns one. The larger ones come first.
   static Range part(int64_t size, int64_t parts, int64_t index) {
     const int64_t each = size / parts, extra = size % parts;
     const int64_t begin = index * each + std::min(index, extra);

@@ -17,8 +17,8 @@ struct Float16 {
   uint16_t bits;
 };
 
-// A pointer whose type is known only when the kernel runs. It does not say whether it may be
-// written through: that is for the results of a call, and for scratch.
+// A pointer to floating-point values whose type is known only when the kernel runs. It has no const
+// form, so take care to write only to a call's results and to scratch.
 class Reals {
  public:
   Reals(const float* data = nullptr) : Reals(const_cast<float*>(data), Type::kFloat32) {}
@@ -29,7 +29,8 @@ class Reals {
   bool is_half() const { return type_ != Type::kFloat32; }
   Type type() const { return type_; }
   void* address() const { return data_; }
-  float* floats() const { return reinterpret_cast<float*>(data_); }  // unless it `is_half`
+  // This is valid only for float32.
+  float* floats() const { return reinterpret_cast<float*>(data_); }
 
   // Calls body(a pointer of the real type), so that a loop in `body` asks for the type only once.
   template <class Body>

@@ -65,6 +65,8 @@ class CrossEntropy {
     }
   }
 
+  // With many classes on the last axis, the lanes run along each row. The exponentials wait for
+  // their sum in the gradient's memory, or in scratch if that is in half precision.
   template <bool Plain, class T>
   void by_rows(int workers, const T* logits, T* gradient) const {
     const int64_t tasks = std::min<int64_t>(outer_, 16 * workers);
@@ -89,7 +91,8 @@ class CrossEntropy {
     });
   }
 
-  // Up to a vector of positions from `at` on, whose classes are staged a vector each.
+  // Computes `lanes` positions from `at` on, one in each lane. The arrays have been copied to
+  // scratch, with one vector for each class.
   template <bool Plain>
   JAXOPS_INLINE void staged_positions(const LossOptions& options, int64_t at, int64_t lanes,
                                       const float* class_weights, const float* logits,
@@ -108,7 +111,8 @@ class CrossEntropy {
     record(softmax.run<Plain>(), at, lanes);
   }
 
-  // A short row would spend its time on sums across lanes, so a vector of rows is transposed.
+  // A short row would spend most of its time on sums across lanes. So kLanes rows are transposed,
+  // to give each row a lane.
   template <bool Plain>
   void by_short_rows(int workers) const {
     const int64_t V = options_.classes, vectors = ceil_div(outer_, kLanes),
@@ -136,8 +140,9 @@ class CrossEntropy {
     });
   }
 
-  // A pixel's classes lie a plane apart, often in one cache set. So a run of pixels is staged,
-  // a vector's classes together, and memory is only ever read and written in long runs.
+  // A pixel's classes lie a whole plane apart, often in the same cache set. So a run of pixels is
+  // first copied to scratch, where all the classes of a vector of pixels are together. The arrays
+  // themselves are then read and written only in long runs.
   template <bool Plain>
   void by_pixels(int workers) const {
     const int64_t V = options_.classes, column = (V | 1) * kLanes;

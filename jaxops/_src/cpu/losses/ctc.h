@@ -1,5 +1,5 @@
-// CTC's recursion and gradient: losses/xla/lattice.py and ctc.py, which explain them.
-// A thread takes a whole row through the recursion, with its labels along the lanes.
+// CTC's recursion and gradient, as in losses/xla/lattice.py and ctc.py, which explain them. A
+// thread takes a whole row through the recursion, with its labels along the lanes.
 #pragma once
 
 #include <cmath>
@@ -44,12 +44,13 @@ struct CtcBatch {
   }
 };
 
-// One row's recursion. From the start, place j is label j and the blank before it. From the end,
-// it is label j and the blank after it.
+// One row's recursion. Going forwards in time, place j holds label j and the blank before it. Going
+// backwards, it holds label j and the blank after it.
 class CtcRow {
  public:
   static int64_t width(int64_t labels) { return round_up(labels + 1, kLanes); }
-  // Six lines of state, with a vector of zeros on either side, and `kept` frames of labels.
+  // Scratch holds six lines, each with a spare vector at either end, and then two lines for each of
+  // the `kept` frames of history.
   static int64_t scratch_size(int64_t labels, int64_t kept) {
     return product({6 + 2 * kept, width(labels) + 2 * kLanes});
   }
@@ -73,7 +74,8 @@ class CtcRow {
     }
   }
 
-  // Returns the loss. With `keep`, `from_end` may follow.
+  // Runs forwards in time, and returns the loss. With `keep` it saves the history that `from_end`
+  // needs.
   JAXOPS_INLINE float from_start(bool keep) {
     start_at(0);
     for (int64_t frame = 0; frame < frames_; ++frame) {
@@ -93,7 +95,8 @@ class CtcRow {
     return loss > 0 ? loss : 0;
   }
 
-  // Writes the occupancy of the row's own frames and labels.
+  // Runs backwards in time, and writes the *occupancy*: the probability that each frame is aligned
+  // to each label. The padding is not written.
   JAXOPS_INLINE void from_end(float* occupancy) {
     start_at(count_ - 1);
     const Vec inverse = 1 / total_.mantissa;
@@ -122,7 +125,7 @@ class CtcRow {
     JAXOPS_INLINE Scaled of(const float* logits) const { return of(load(logits)); }
   };
 
-  // Also gathers the labels' logits into `picked_`.
+  // Reads a frame's normaliser and blank, and gathers the labels' logits into `picked_`.
   JAXOPS_INLINE Frame read(int64_t frame) const {
     const int64_t line = batch_.line(row_, frame);
     const Reals logits = batch_.logits + line * batch_.classes;
@@ -185,7 +188,8 @@ inline void ctc_gradient(Call& call) {
   const int64_t lines = batch.rows * batch.frames, V = batch.classes;
   const int workers = call.pool.workers_for(20.0 * lines * (V + batch.most_labels));
   const int64_t tasks = std::min<int64_t>(lines, 16 * workers);
-  const Scratch<> wide(gradient.is_half() ? V : 0, workers);  // A line is rounded once it is whole.
+  // In half precision, a frame's gradient is summed here in float32 and rounded once.
+  const Scratch<> wide(gradient.is_half() ? V : 0, workers);
   parallel_for(call.pool, workers, tasks, [&](int64_t task, int worker) __attribute__((flatten)) {
     const Range part = Range::part(lines, tasks, task);
     for (int64_t at = part.begin; at < part.end; ++at) {

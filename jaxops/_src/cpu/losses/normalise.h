@@ -1,4 +1,4 @@
-// The normaliser of each row's softmax: losses/xla/normaliser.py, on vectors.
+// The normaliser of each row's softmax. losses/xla/normaliser.py defines `peak`, `rest` and `gap`.
 #pragma once
 
 #include "core/call.h"

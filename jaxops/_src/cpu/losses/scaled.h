@@ -1,4 +1,5 @@
-// Probabilities of any smallness, to float32's full precision: `Scaled` of losses/xla/lattice.py.
+// Probabilities that keep float32's precision however small they get, as `Scaled` does in
+// losses/xla/lattice.py.
 #pragma once
 
 #include "math/functions.h"
@@ -20,7 +21,7 @@ struct Scaled {
             small ? whole : power};
   }
 
-  // This over 2^power, as a float. It must not be much above 1.
+  // Returns this divided by 2^power, as a float. The quotient must not be much above 1.
   JAXOPS_INLINE Vec over_exp2(Vec power) const {
     const Vec rest = exponent - power;  // NaN for -inf - -inf, which also gives 0
     const Vec biased = (rest > -127.0f ? rest : splat(-127)) + (8388608.0f + 127);

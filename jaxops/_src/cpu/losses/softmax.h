@@ -1,4 +1,4 @@
-// The moments of a softmax and the gradient of its loss: losses/xla/moments.py, on vectors.
+// The moments of a softmax and the gradient of its loss. losses/xla/moments.py defines them.
 #pragma once
 
 #include <cmath>
@@ -17,8 +17,8 @@ struct Moments {
   Vec peak, rest, picked, gap, mass;
 };
 
-// Logits as vectors. With `Row`, they are one position's and the classes run along the lanes.
-// Otherwise each lane is a position, and vector i is class i.
+// One softmax, or a vector of them. With `Row`, the logits are those of one position, and the
+// classes run along the lanes. Otherwise each lane is a position, and vector i is class i.
 template <bool Row, class T = float>
 struct Softmax {
   const LossOptions& options;
@@ -61,16 +61,14 @@ struct Softmax {
     }
     m.rest = total(m.rest), m.picked = total(m.picked);
     if (!Plain) m.gap = total(m.gap), m.mass = total(m.mass);
-    if (soft) m.rest += m.picked - 1, m.picked = m.peak;  // all ties but one count
+    // With probabilities as labels, `picked` has counted the classes that tie for the peak. `rest`
+    // leaves out only one of them, and the term of each other one is 1.
+    if (soft) m.rest += m.picked - 1, m.picked = m.peak;
     if (gradient) differentiate<Plain>(m, soft);
     return m;
   }
 
  private:
-  struct Span {
-    int64_t begin, end;
-  };
-
   // Turns the exponentials in `terms` into the gradient.
   template <bool Plain>
   JAXOPS_INLINE void differentiate(const Moments& m, bool soft) const {
@@ -105,7 +103,7 @@ struct Softmax {
   }
 
   template <class Body>
-  JAXOPS_INLINE static void each(Span span, const Body& body) {
+  JAXOPS_INLINE static void each(Range span, const Body& body) {
     int64_t at = span.begin;
     for (; at + kLanes <= span.end; at += kLanes) body(at, kLanes);
     if (Row && at < span.end) body(at, span.end - at);
@@ -121,6 +119,7 @@ struct Softmax {
            : z == -kInfinity         ? z
                                      : options.cap * tanh(z / options.cap);
   }
+  // The part of the target that smoothing and probability labels spread over the classes.
   JAXOPS_INLINE Vec spread(int64_t at, int64_t lanes) const {
     Vec q = splat(options.smoothing / options.classes);
     if (probabilities) q += (1 - options.smoothing) * load(probabilities + at, lanes);

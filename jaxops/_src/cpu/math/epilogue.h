@@ -1,4 +1,5 @@
-// What happens to a sum on its way from the registers to memory.
+// The epilogue: the scale, bias, side input and activation that are applied to a tile of sums while
+// it is still in registers.
 #pragma once
 
 #include "math/functions.h"
@@ -11,13 +12,13 @@ struct Activation {
   Kind kind = kNone;
   float first = 0, second = 0;  // the bounds of a clamp, or the slope of a leak
 
-  // Those before kElu. The others leave `z` as it is.
+  // Applies the piecewise linear activations, kClamp and kLeaky. Any other leaves `z` as it is.
   JAXOPS_INLINE Vec straight(Vec z) const {
     if (kind == kClamp) return at_most(at_least(z, splat(first)), splat(second));
     return kind == kLeaky ? z > 0 ? z : z * first : z;
   }
 
-  // Those from kElu on.
+  // These two apply the smooth activations, which are kElu and those after it.
   __attribute__((noinline)) void apply_curved(Vec* values, int count) const {
     const Activation own = *this;
     for (int i = 0; i < count; ++i) values[i] = own.curved(values[i]);
@@ -26,13 +27,15 @@ struct Activation {
     if (kind == kElu) return z > 0 ? z : Exponential(negative_abs(z)).minus_one();
     if (kind == kSigmoid) return sigmoid(z);
     if (kind == kTanh) return tanh(z);
-    z = at_least(z, splat(-1000));  // The gate is 0 by there, and minus infinity times 0 is NaN.
+    // The rest multiply z by a gate. That is 0 at -1000 already, and -inf times 0 would be NaN.
+    z = at_least(z, splat(-1000));
     if (kind == kSilu) return z * sigmoid(z);
     if (kind == kGeluTanh) return z * sigmoid(z * (1.5957691216f + 0.0713548163f * z * z));
     return z * (at_most(at_least(z + 3, Vec{}), splat(6)) * (1.f / 6));
   }
 
-  // The gradient of the input, from the output, for those up to kTanh.
+  // The gradient of the activation's input, from its output `y`. It is for the kinds up to kTanh,
+  // since the later ones' outputs do not determine their slopes.
   JAXOPS_INLINE Vec backward(Vec y, Vec dy) const {
     switch (kind) {
       case kClamp:
@@ -56,11 +59,15 @@ struct Epilogue {
   float scale = 1, side_scale = 1;
   Activation activation = {};
 
-  // The same, starting from another column.
+  // This epilogue, for a matrix that starts at `column`.
   Epilogue from(int64_t column) const {
-    return {
-        out + column, bias ? bias + column : bias, side ? side + column : side, scale, side_scale,
-        activation};
+    Epilogue shifted = from_row(column);
+    if (bias) shifted.bias += column;
+    return shifted;
+  }
+  // This epilogue, for a matrix whose first row starts at `offset`. The bias stays where it is.
+  Epilogue from_row(int64_t offset) const {
+    return {out + offset, bias, side ? side + offset : side, scale, side_scale, activation};
   }
 
   // Finishes a tile whose row i starts at offsets[i] + column, and has `width` real columns.
@@ -70,14 +77,15 @@ struct Epilogue {
     finish_places(tile, Rectangle<Vectors>{offsets, column, width});
   }
 
-  // The same for `count` vectors from column 0, of which vector i has widths[i] real columns.
+  // Finishes the first `count` vectors of a tile. Vector i goes to offsets[i], and has widths[i]
+  // real lanes. All of them take the first vector of the bias.
   template <int Rows>
   JAXOPS_INLINE void finish_ragged(Vec (&tile)[Rows][1], const int64_t* offsets,
                                    const int64_t* widths, int count) const {
     finish_places(tile, Ragged{offsets, widths, count});
   }
 
-  // The same where all the vectors are there, and only the last may be short.
+  // As `finish_ragged`, where the tile is full and only its last vector may be short.
   template <int Rows>
   JAXOPS_INLINE void finish_run(Vec (&tile)[Rows][1], const int64_t* offsets,
                                 int64_t last_width) const {
@@ -87,6 +95,8 @@ struct Epilogue {
   }
 
  private:
+  // Where one vector of a tile goes: its offset in `out` and `side`, its offset in the bias, and
+  // how many of its lanes are real. `Rectangle` and `Ragged` map a tile's indices to these.
   struct Place {
     int64_t at, channel, lanes;
   };
@@ -116,7 +126,7 @@ struct Epilogue {
     }
   }
 
-  // Each step is one branch for the whole tile, so the tile stays in registers.
+  // Each option is tested once and then applied to the whole tile, so the tile stays in registers.
   template <int Rows, int Vectors, class Places>
   JAXOPS_INLINE void finish_places(Vec (&tile)[Rows][Vectors], Places places) const {
 #define JAXOPS_STEP(statement) \
@@ -133,7 +143,8 @@ struct Epilogue {
       const bool straight = e.activation.kind < Activation::kElu;
       if (straight && !e.out.is_half())
         return JAXOPS_STEP(store(e.out.floats() + p.at, z, p.lanes));
-      // Tiles one vector wide are the depthwise kernels', whose sums are too short to hide a call.
+      // The depthwise kernels, whose tiles are one vector wide, do too little work in a tile to pay
+      // for the call below. So they round to half precision here.
       if (straight && Vectors == 1)
         return e.out.visit([&](auto* to)
                                JAXOPS_LAMBDA { JAXOPS_STEP(store(to + p.at, z, p.lanes)); });
@@ -144,8 +155,8 @@ struct Epilogue {
 #undef JAXOPS_STEP
   }
 
-  // Curved activations need too many registers, and half precision too much code, to be in every
-  // tile's own function. So these last steps take the tile from the stack.
+  // Smooth activations need too many registers, and half precision too much code, to be inlined for
+  // every size of tile. So this function does them, on a copy of the tile on the stack.
   template <int Vectors, class Places>
   __attribute__((noinline)) void finish_spilled(Vec* tile, int rows, Places places) const {
     const Epilogue e = *this;

@@ -15,7 +15,8 @@ struct Exponential {
     x = at_least(x, splat(-88.0f));
     const Vec shifted = x * 1.44269504f + kRound, n = shifted - kRound;
     const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
-    // Least squares on Chebyshev nodes, for (exp(r) - 1 - r) / r^2 on |r| <= ln 2 / 2.
+    // This polynomial is a least-squares fit, on Chebyshev nodes, to (exp(r) - 1 - r) / r^2 for |r|
+    // <= ln 2 / 2.
     const Vec tail =
         (((1.3933653e-03f * r + 8.3667675e-03f) * r + 4.1666478e-02f) * r + 1.6666541e-01f) * r +
         0.5f;

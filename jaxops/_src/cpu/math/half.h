@@ -11,6 +11,7 @@ namespace jaxops::JAXOPS_ISA {
 
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
+// These two move the bits of the first `count` lanes. The load puts zeros in the others.
 JAXOPS_INLINE Halves load_halves(const void* from, int64_t count) {
   Halves value{};
   if (__builtin_expect(count >= kLanes, 1)) return std::memcpy(&value, from, sizeof value), value;
@@ -32,7 +33,8 @@ JAXOPS_INLINE void store_halves(void* to, Halves value, int64_t count) {
 #endif
 }
 
-// Between 16 and 32 bits a lane. GCC makes several instructions of the portable form.
+// These two convert each lane between 16 and 32 bits. They use intrinsics because GCC compiles the
+// portable form to several instructions.
 JAXOPS_INLINE Bits extended(Halves value) {
 #if defined(__AVX512F__)
   return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)value);
@@ -53,7 +55,8 @@ JAXOPS_INLINE Halves shortened(Bits below_65536) {
 #endif
 }
 
-// A bfloat16 is the upper half of a float32.
+// A bfloat16 is the upper half of a float32. To round, the store adds just under half a unit, and
+// one more if the result would be odd. A NaN is replaced, since that sum could make it a number.
 JAXOPS_INLINE Vec load(const Bfloat16* from, int64_t count = kLanes) {
   return (Vec)(extended(load_halves(from, count)) << 16);
 }
@@ -86,7 +89,8 @@ JAXOPS_INLINE void store(Float16* to, Vec value, int64_t count = kLanes) {
 #else
   const Bits size = (Bits)value & 0x7fffffff;
   Bits result = (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13;
-  // Floats just above a half are as far apart as float16's subnormals, so this sum rounds to one.
+  // Floats just above 0.5 are 2^-24 apart, as float16's subnormals are. So adding 0.5 rounds a tiny
+  // value correctly, and leaves the subnormal's bits at the low end of the sum.
   result = (Vec)size < 0x1p-14f ? (Bits)((Vec)size + 0.5f) - (Bits)splat(0.5f) : result;
   result = (Vec)size >= 65536.f ? Bits{} + 0x7c00 : value == value ? result : Bits{} + 0x7e00;
   store_halves(to, shortened(result | ((Bits)value >> 16 & 0x8000)), count);
@@ -103,7 +107,7 @@ JAXOPS_INLINE void prefetch(Reals from, int64_t ahead) {
   prefetch(static_cast<const char*>(from.address()), ahead * (from.is_half() ? 2 : 4));
 }
 
-// One value. The scalar forms spare the callers a masked load, which only AVX-512 has for halves.
+// Reads one value. A masked load would be slow, because only AVX-512 has one for 16-bit lanes.
 JAXOPS_INLINE float value_at(const float* from) { return *from; }
 JAXOPS_INLINE float value_at(const Bfloat16* from) {
   return ((Vec)Bits{uint32_t{from->bits} << 16})[0];
@@ -116,6 +120,7 @@ JAXOPS_INLINE float value_at(Reals from) {
   return from.visit([](const auto* typed) JAXOPS_LAMBDA { return value_at(typed); });
 }
 
+// Copies `count` values, and converts them to the type of `to`.
 inline void convert(Reals to, Reals from, int64_t count) {
   to.visit([&](auto* written) {
     from.visit([=](const auto* read) {
@@ -138,7 +143,8 @@ inline void clear(Reals to, int64_t count) {
   if (count) std::memset(to.address(), 0, count * (to.is_half() ? 2 : 4));
 }
 
-// An argument as float32: itself, or else a copy. An absent one stays absent.
+// An argument as float32, which is a copy if the argument is in half precision. For an absent
+// argument, `data` is null.
 class Widened {
  public:
   Widened(const Pool& pool, Reals values, int64_t count)
@@ -152,7 +158,8 @@ class Widened {
   const float* data_;
 };
 
-// Where to write a result as float32: in its own place, or else in scratch until `round`.
+// A float32 array in which to compute a result. If the result is in half precision, the array is
+// scratch, and `round` must be called to copy it out.
 class Narrowed {
  public:
   Narrowed(Reals result, int64_t count)

@@ -5,7 +5,8 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// How many parts to cut a sum of `terms` into, so that `tasks` of them keep the workers even.
+// There are `tasks` sums of `terms` terms each. This is how many parts to cut each into, so that
+// all workers get about the same amount of work.
 inline int64_t parts_of_sum(int workers, int64_t tasks, int64_t terms, int64_t fewest_terms) {
   const int64_t parts = tasks % workers == 0 || tasks >= 8 * workers ? 1
                         : tasks < workers                            ? ceil_div(workers, tasks)
@@ -57,8 +58,9 @@ struct OuterSum {
   int64_t stride;
   float* column_sums = nullptr;  // optional: the sum of right(g, k) alone
 
-  // gather(g, terms, rows, to, to_stride) copies those values of `left`, a term to a line, and
-  // right(g, k) points to a term's values.
+  // gather(g, terms, rows, to, to_stride) must copy left(g, k)[m] for those ranges of k and m, with
+  // `to_stride` between one k and the next. right(g, k) must return a pointer to that term's
+  // values.
   template <class Gather, class Right>
   void run(const Pool& pool, const Gather& gather, const Right& right) const {
     constexpr int64_t kTerms = 128, kRows = 288, kColumns = 256;  // the three blocks fit in L2

@@ -6,17 +6,20 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// The register tile: it leaves a register for each vector of a panel's row, and one to spare.
+// A product sums a tile of kTileRows by kTileVectors vectors in registers. That leaves a register
+// for each vector of the right side's row, and one for the left side's value. A *panel* is the
+// kPanel columns of the right side that one tile covers.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanel = kTileVectors * kLanes;
 
-// A view of `depth` rows of `vectors` vectors, as contiguous panels of kTileVectors vectors.
+// A view of a matrix with `depth` rows of `vectors` vectors. Each panel is contiguous, and the last
+// may be narrower.
 struct Packed {
   float* data;
   int64_t depth, vectors;
 
   static int64_t size(int64_t depth, int64_t vectors) { return depth * vectors * kLanes; }
 
-  // The vectors in the panel that holds this one.
+  // How many vectors wide the panel is that holds this vector.
   int64_t panel_vectors(int64_t vector) const {
     return std::min<int64_t>(kTileVectors, vectors - vector / kTileVectors * kTileVectors);
   }
@@ -48,7 +51,7 @@ struct Packed {
     });
   }
 
-  // The same from values[lane * stride + row].
+  // As `set`, but from values[lane * stride + row].
   void set_transposed(int64_t row, int64_t rows, int64_t vector, Reals values, int64_t stride,
                       int64_t lanes) const {
     values.visit([&](const auto* from) {
@@ -61,7 +64,7 @@ struct Packed {
 // Memory for `count` packed matrices of one shape.
 class PackedMatrices {
  public:
-  // The spare line keeps matrices from all falling into the same cache sets.
+  // An extra cache line after each matrix keeps them from all falling into the same cache sets.
   PackedMatrices(int64_t count, int64_t depth, int64_t vectors)
       : memory_(Packed::size(depth, vectors) + 16, count), depth_(depth), vectors_(vectors) {}
   Packed operator[](int64_t index) const { return {memory_[index], depth_, vectors_}; }

@@ -1,5 +1,6 @@
-// The one matrix product. Its left side is read through pointers, so a row can be gathered from
-// anywhere: a sequence's live rows, or the pixels under a convolution's window.
+// The matrix product that the convolutions and recurrent layers share. Its left side is read
+// through pointers, so a row can be gathered from anywhere: a sequence's live rows, or the pixels
+// under a convolution's window.
 #pragma once
 
 #include <array>
@@ -11,14 +12,16 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// Row i is `segments` runs of `depth` values: pointers[segment * stride + i][shift + k * step].
+// The left side of a product. Each row is made of `segments` runs of `depth` values. Value k of a
+// run of row i is pointers[segment * stride + i][shift + k * step].
 struct Left {
   const float* const* pointers;
   int64_t rows, depth;
   int64_t segments = 1, stride = 0, shift = 0, step = 1;
 };
 
-// A tile wider than a panel spans several whole ones.
+// Computes one tile of the product, from row `row` on. A tile that is wider than a panel reads
+// several whole panels.
 template <int Rows, int Vectors>
 void multiply_tile(const Left& left, int64_t row, const float* panel, const Epilogue& epilogue,
                    const int64_t* offsets, int64_t column, int64_t width) {
@@ -51,7 +54,8 @@ constexpr auto tile_table(std::integer_sequence<int, I...>) {
   return std::array{multiply_tile<I / kTileVectors + 1, I % kTileVectors + 1>...};
 }
 
-// Multiply-adds wait for each other unless there are eight sums, so few rows take several panels.
+// It takes eight independent sums to hide the latency of a multiply-add. So a tile with few rows is
+// made several panels wide.
 constexpr int panels_for(int rows) { return (8 + rows * kTileVectors - 1) / (rows * kTileVectors); }
 
 template <int... I>

@@ -100,14 +100,14 @@ JAXOPS_INLINE void add_outer_product(Vec (&sums)[I][J], const Left& left, const 
   }
 }
 
-// Asks for the line `ahead` values on, which need not exist, in L2.
+// Prefetches from[ahead] into L2. The address may lie outside the array.
 template <class T>
 JAXOPS_INLINE void prefetch(const T* from, int64_t ahead) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(from) + sizeof(T) * ahead;
   __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
 }
 
-// A NaN in `value` comes through.
+// A maximum and a minimum that return NaN where `value` is NaN.
 JAXOPS_INLINE Vec at_least(Vec value, Vec low) { return low > value ? low : value; }
 JAXOPS_INLINE Vec at_most(Vec value, Vec high) { return high < value ? high : value; }
 

@@ -6,7 +6,7 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// The few rows, and where the results of each go.
+// The left side of a thin product. Row i starts at left[i], and its results at out + offsets[i].
 struct ThinRows {
   const float* const* left;
   int64_t count;
@@ -14,17 +14,19 @@ struct ThinRows {
   const int64_t* offsets;
 };
 
-// With few rows, waiting for the weights takes as long as seven more rows would.
+// Reading the weights from memory takes about as long as multiplying seven rows by them.
 inline int thin_workers(const Pool& pool, int64_t weights, int64_t rows) {
   return pool.workers_for(1.0 * weights * (rows + 7));
 }
 
 // Some columns of a matrix: `runs` runs of `width` columns, whose starts are `run_stride` apart.
-// Their results are interleaved, a whole vector of each run in turn, as a cell wants its gates.
+// The results take one vector from each run in turn, which is the order in which a recurrent cell
+// reads its gates.
 struct ThinColumns {
   int64_t width, runs = 1, run_stride = 0;
 };
 
+// Loads a tile of the right side into registers once, and adds its product with every row to `out`.
 template <int Depth, int Vectors, class T>
 JAXOPS_INLINE void add_thin_tile(const ThinRows& rows, int64_t k, const T* right, int64_t stride,
                                  int64_t lanes, int64_t column, int64_t step) {
@@ -48,12 +50,14 @@ JAXOPS_INLINE void add_thin_tile(const ThinRows& rows, int64_t k, const T* right
   }
 }
 
-// out[i][n] += the sum over k in `depth` of left[i][k] * right[k * stride + n].
+// out[i][n] += the sum over k in `depth` of left[i][k] * right[k * stride + n]. It writes whole
+// vectors, so the rows of `out` must be padded.
 inline void add_thin_product(ThinRows rows, Range depth, Reals right, int64_t stride,
                              ThinColumns columns) {
   constexpr int kVectors = 2, kDepth = kRegisters / 4;
   const int64_t step = columns.runs * kLanes;
-  const bool far = stride >= 2048;  // Such a matrix is not in L2, and prefetching pays.
+  // A matrix this wide is unlikely to be in L2, so its next rows are prefetched.
+  const bool far = stride >= 2048;
   right.visit([&](const auto* matrix) {
     const auto sweep = [&](auto height, int64_t k) JAXOPS_LAMBDA {
       for (int64_t run = 0; run < columns.runs; ++run) {

@@ -14,8 +14,8 @@ JAXOPS_INLINE void transpose_square(To* to, int64_t to_stride, const From* from,
   JAXOPS_UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, block[i]);
 }
 
-// to[c * to_stride + r] = from[r * from_stride + c], for at most kLanes rows. It writes `lanes`
-// values for each column, with zeros past the last row.
+// Sets to[c * to_stride + r] = from[r * from_stride + c] for the first kLanes rows, or all if there
+// are fewer. It writes `lanes` values for each column, with zeros past the last row.
 template <class To, class From>
 __attribute__((noinline)) void transpose_rows(To* to, int64_t to_stride, const From* from,
                                               int64_t from_stride, int64_t rows, int64_t columns,
@@ -40,7 +40,7 @@ __attribute__((noinline)) void transpose_rows(To* to, int64_t to_stride, const F
   }
 }
 
-// The same for any number of rows, with nothing written past the last.
+// Transposes any number of rows, and writes nothing past the last.
 template <class To, class From>
 void transpose_matrix(To* to, int64_t to_stride, const From* from, int64_t from_stride,
                       int64_t rows, int64_t columns) {

@@ -39,7 +39,8 @@ class RnnBackward {
                      layer.width());
   }
 
-  // A phase first takes in the later step's deltas, since those come from every slice.
+  // A step's gradient of h needs the next step's deltas from every slice of the units. So that
+  // product comes at the start of a phase, just after the barrier.
   template <class Equations>
   void run() const {
     schedule_.run(layer_.steps + 1, [&](const Task& task, int64_t phase) {
@@ -77,6 +78,8 @@ class RnnBackward {
     });
   }
 
+  // Passes a step's deltas back through the recurrent kernel, into the gradient of the h that it
+  // read.
   void multiply_deltas(const Task& task, int64_t step) const {
     const int64_t H = layer_.hidden, live = schedule_.live_rows(task, step);
     const float* pointers[4 * Schedule::kMostRows];
@@ -99,6 +102,7 @@ class RnnBackward {
     }
   }
 
+  // Runs the cell's equations backwards for one step, and writes its deltas.
   template <class Equations>
   void retreat(const Task& task, int64_t step) const {
     constexpr int kKept = Equations::kKept, kDeltas = Equations::kDeltas;

@@ -6,10 +6,14 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// forward() takes each gate's input term `a` and recurrent term `b`, advances h and c, and fills
-// `kept`. output() completes h, in a loop of its own, where the next units need not wait for it.
-// backward() turns the gradients of the new h and c into the deltas, the gradient of the
-// old c, and the part of the old h's that does not pass through `b`.
+// `forward` takes each gate's input term `a` and recurrent term `b`, advances h and c, and fills
+// `kept` for the backward pass.
+//
+// `output` finishes h. It is called in a second loop, so that the LSTM's tanh(c), which depends on
+// everything before it, does not hold up the next units.
+//
+// `backward` turns the gradients of the new h and c into the deltas, the gradient of the old c, and
+// the part of the old h's gradient that does not pass through `b`.
 struct Lstm {
   static constexpr int kGates = 4, kKept = 5, kDeltas = 4;
 

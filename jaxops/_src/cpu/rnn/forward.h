@@ -68,7 +68,8 @@ class RnnForward {
     return (step % chunk_ * schedule_.most_rows() + i) * (width_ + kLanes);
   }
 
-  // A row of length 0 keeps the final state written here.
+  // Sets up the cell state. It also copies the first state to the last, which is the answer for a
+  // row of length 0.
   void start(const Task& task) const {
     const auto [begin, end] = task.units;
     for (int64_t i = 0; i < task.count; ++i) {
@@ -82,6 +83,7 @@ class RnnForward {
     }
   }
 
+  // Computes the gates' input terms for a chunk of steps, from `first` on.
   void multiply_inputs(const Task& task, int64_t first) const {
     const float* pointers[Schedule::kMostRows];
     int64_t offsets[Schedule::kMostRows], count = 0;
@@ -96,6 +98,7 @@ class RnnForward {
                    {pointers, count, input_terms_[task.team], offsets});
   }
 
+  // Runs one step: the recurrent product, and then the cell's equations.
   template <class Equations>
   void advance(const Task& task, int64_t step) const {
     constexpr int kGates = Equations::kGates, kKept = Equations::kKept;

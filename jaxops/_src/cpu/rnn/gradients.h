@@ -61,7 +61,8 @@ inline void rnn_backward_weights(Call& call) {
         slots.push_back(layer.slot(d, step, row));
       }
     }
-    // Columns [gate, gate + gates) of a kernel and its bias, from the deltas from `delta` on.
+    // Computes the gradients of a kernel and its bias for `gates` gates from `gate` on, whose
+    // deltas start at number `delta`.
     const auto sum = [&](const float* values, const std::vector<int64_t>& index, int64_t size,
                          int gate, int gates, int delta, float* kernel, float* bias) {
       OuterSum{1,

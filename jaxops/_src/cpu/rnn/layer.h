@@ -10,9 +10,10 @@ namespace jaxops::JAXOPS_ISA {
 
 enum class Cell { kLstm, kGru, kTanh, kRelu };
 
-// A *step* counts in the order of processing: in reverse, step s reads time T - 1 - s.
-// Under a mask, each row's times are renumbered with the live ones first, so that the kernels see
-// only lengths. `position` and `slot` alone lead back to the real times.
+// A *step* counts in the order of processing: in reverse, step s reads time T - 1 - s. A step is
+// *live* in a row unless it is padding. Under a mask, each row's times are renumbered with the live
+// ones first, so that the kernels see only lengths. Only `position` and `slot` translate back to
+// the real times.
 struct Layer {
   Cell cell;
   int64_t steps, rows, inputs, hidden, directions;
@@ -36,13 +37,15 @@ struct Layer {
     if (mask) renumber();
   }
 
-  // In units of `hidden`: the gates, the values kept per step, and the deltas per step.
+  // For each step and row, how many vectors of `hidden` values there are of the gates, of the
+  // values kept for the backward pass, and of the *deltas*, the gradients of the gates' inputs.
   int gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
   int kept() const { return cell == Cell::kLstm ? 5 : cell == Cell::kGru ? 4 : 1; }
   int deltas() const { return gates() == 1 ? 1 : 4; }
   int64_t width() const { return gates() * hidden; }
   int64_t cell_state() const { return cell == Cell::kLstm ? hidden : 0; }
-  // A GRU has two deltas for n: the input's, and then the recurrent one.
+  // Which delta belongs to a gate's recurrent term. A GRU's gate n has one for its input term and
+  // another for its recurrent term, since the reset gate multiplies only the latter.
   int recurrent_delta(int gate) const { return cell == Cell::kGru && gate == 2 ? 3 : gate; }
 
   bool reversed(int64_t direction) const { return direction == 1 || reverse; }
@@ -53,7 +56,8 @@ struct Layer {
     if (mask) return live_counts_[row];
     return lengths ? std::clamp<int64_t>(lengths[row], 0, steps) : steps;
   }
-  // The index of a vector in x or y, and in the arrays that the passes exchange.
+  // `position` is the index of a vector in x or y. `slot` is its index in the arrays [T, D, B, ...]
+  // that the passes hand to each other.
   int64_t position(int64_t time, int64_t row) const {
     return real_position(real_time(time, row), row);
   }
@@ -105,8 +109,9 @@ struct Layer {
   std::vector<int64_t> real_times_, live_counts_;
 };
 
-// Cuts the recurrence into tasks. Directions and groups of rows run from start to end with no
-// barrier. Only where those are too few are the hidden units sliced too, with one each step.
+// Cuts the recurrence into tasks. Each direction and each group of rows runs from start to end with
+// no barrier. If those are too few for the workers, the hidden units are cut into slices too, which
+// costs a barrier at every step.
 class Schedule {
  public:
   static constexpr int64_t kMostRows = 96;
@@ -130,7 +135,8 @@ class Schedule {
     constexpr int64_t kCachedWeights = 1 << 17, kWeightsPerSlice = 1 << 15;
     const int64_t wanted = ceil_div(workers_, layer.directions),
                   weights = layer.hidden * layer.width();
-    // Every group reads all the weights at every step: from beyond L2, that needs rows to pay.
+    // Every group reads all the weights at every step. If they do not fit in L2, a group needs a
+    // dozen rows to be worth that.
     int64_t groups =
         std::clamp<int64_t>(layer.rows / (weights > kCachedWeights ? 12 : 1), 1, wanted);
     slices_ = std::clamp<int64_t>(
@@ -142,7 +148,8 @@ class Schedule {
                      [&](int64_t a, int64_t b) { return layer.length(a) > layer.length(b); });
     int64_t total = 0, seen = 0, group = 0;
     for (int64_t row : order_) total += layer.length(row) + 1;
-    for (int64_t i = 0; i < layer.rows; ++i) {  // equal shares of the real steps
+    // The groups get about equal numbers of live steps.
+    for (int64_t i = 0; i < layer.rows; ++i) {
       const int64_t cost = layer.length(order_[i]) + 1;
       const int64_t share = (2 * seen + cost) * groups / (2 * total);
       if (i == 0 || share != group || i - starts_.back() == kMostRows) starts_.push_back(i);

@@ -6,15 +6,18 @@
 
 namespace jaxops::JAXOPS_ISA {
 
-// The results go by vector of units and then by gate, so that any slice of the units is contiguous.
+// The products' columns are ordered by vector of hidden units and then by gate, so that any slice
+// of the units is contiguous.
 class ForwardWeights {
  public:
   enum Side { kInput, kRecurrent };
 
-  // Packing takes as long as reading the weights several times, and saves a part of each step.
+  // Packing takes as long as reading the weights several times, and makes each step only a little
+  // faster. So a *brief* call, with few steps and rows, reads them unpacked.
   static bool is_brief(const Layer& layer) { return layer.steps * (layer.rows + 2) <= 48; }
 
-  // The work that the layer's `Schedule` should share out. A brief call shares out each product.
+  // The work that the layer's `Schedule` should share out. For a brief call there is none, so it
+  // runs on one thread, and `apply_unpacked` shares out each product instead.
   static double scheduled_work(const Layer& layer) {
     return is_brief(layer) ? 0 : layer.work() * (layer.hidden + layer.inputs / 2 + 32);
   }
@@ -55,8 +58,8 @@ class ForwardWeights {
   }
 
  private:
-  // For all the units. Each task takes whole lines of the kernel, since memory is read fastest in
-  // one long run, and its sums are added to the others' in a fixed order.
+  // This always computes all the units. Each task takes whole rows of the kernel, since memory is
+  // read fastest in one long run, and the tasks' sums are added in a fixed order.
   void apply_unpacked(Reals kernel, int64_t depth, const float* bias, const ThinRows& rows) const {
     const int64_t width = vectors_ * kLanes, line = width + kLanes;
     const int workers = thin_workers(pool_, depth * width, rows.count);
@@ -90,7 +93,8 @@ class ForwardWeights {
   }
 
   void pack() const {
-    constexpr int64_t kRows = 4;  // few at a time, because they share cache sets
+    // The kernel's rows often fall into the same cache sets, so only a few are read at a time.
+    constexpr int64_t kRows = 4;
     const int64_t matrices = 2 * layer_.directions, width = layer_.width();
     const int workers =
         pool_.workers_for(16.0 * layer_.directions * (layer_.inputs + layer_.hidden) * width);

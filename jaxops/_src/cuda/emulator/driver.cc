@@ -1,5 +1,5 @@
 // The part of NVIDIA's driver that launcher.cc calls, for a CPU. It refuses the launches that the
-// real one would. A module is a kernel that was compiled with emulated.h, after its size.
+// real one would. A module's image is its size, followed by a kernel compiled with emulated.h.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 #ifdef __APPLE__
 #define _XOPEN_SOURCE 700
@@ -31,7 +31,7 @@ int launch(Loaded* loaded, emulator::Index grid, emulator::Index block, unsigned
   if (block.x == 0 || block.x > 1024 || block.x % 32 || block.y * block.z != 1)
     return kInvalidValue;
   if (shared_bytes > loaded->shared_bytes) return kInvalidValue;
-  // How many registers a kernel takes is not known here, so a processor is sure of just one block.
+  // The kernel's use of registers is not known here, so we count on only one block per processor.
   if (together && blocks > loaded->function->processors) return kTooLarge;
   static std::mutex one_at_a_time;
   const std::lock_guard<std::mutex> lock(one_at_a_time);

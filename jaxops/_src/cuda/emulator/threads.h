@@ -31,7 +31,9 @@ struct Barrier {
 
 struct Warp {
   Barrier barrier;
-  unsigned words[2][32][6];  // what the lanes hand over; rounds take turns, so one barrier serves
+  // The words that the lanes exchange. Rounds use the two buffers in turn, so one barrier is
+  // enough.
+  unsigned words[2][32][6];
 };
 
 struct Block {
@@ -58,7 +60,7 @@ static const Function* function;
 static void** parameters;
 static bool trapped, polled;
 
-// swapcontext would do, but it makes a system call, which is most of an emulation's time.
+// This avoids swapcontext, whose system call would take most of an emulation's time.
 inline void leave() {
   if (!_setjmp(self->resume)) _longjmp(scheduler, 1);
 }

@@ -1,7 +1,7 @@
 // Everything that is inline PTX. It includes nothing, so NVRTC needs no CUDA headers.
 //
-// Kernels are built from these functions, plain arithmetic, shuffles and barriers, all of which
-// have run on hardware. A new instruction needs a run on a GPU, and a twin in emulated.h.
+// Kernels are built only from these functions, plain arithmetic, shuffles and barriers. A new
+// instruction needs a run on a GPU, and a twin in emulated.h.
 #pragma once
 
 typedef unsigned u32;
@@ -77,7 +77,7 @@ DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 }
 // clang-format on
 
-// Words that other blocks write or read while the kernel runs. These bypass L1.
+// These two are for words that another block writes or reads while the kernel runs. They bypass L1.
 DEVICE uint4 load_published(const u32* from) {
   uint4 v;
   asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -96,7 +96,8 @@ DEVICE void keep_waiting(int& polls) {
   if (++polls > 1 << 22) __trap();
 }
 
-// Hides a word's history, so that the compiler keeps it packed and not everything made from it.
+// Hides from the compiler where a word came from. It then keeps the packed word in a register, and
+// not all the values that it has unpacked from it.
 DEVICE void forget(u32& word) { asm volatile("" : "+r"(word)); }
 
 DEVICE void prefetch(const void* address) {

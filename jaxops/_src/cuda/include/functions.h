@@ -12,7 +12,8 @@ DEVICE float exponential(float x) { return fast_exp2(kLog2E * x); }
 
 DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2E * x)); }
 
-// The form with a sigmoid cancels near 0, where three terms of the series are exact instead.
+// The formula with an exponential loses its digits near 0, so three terms of the series are used
+// there.
 DEVICE float hyperbolic_tangent(float x) {
   const float square = x * x;
   const float series = x + x * square * (square * (2.f / 15) - 1.f / 3);

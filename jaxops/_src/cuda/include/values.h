@@ -32,7 +32,7 @@ struct alignas(kCount* bytes_of(kType) < 16 ? kCount * bytes_of(kType) : 16) Run
   }
 };
 
-// One value of 16 bits, for sizes that are odd.
+// A run of one 16-bit value, which does not fill a word. Arrays of odd sizes need it.
 template <int kType>
 struct Half {
   unsigned short bits;

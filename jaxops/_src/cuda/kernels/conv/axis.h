@@ -4,8 +4,8 @@
 // positions under those windows are its slots: tap j of result r reads slot r * kStep + j.
 //
 // A transposed convolution is a forward one over a source whose values lie `kGaps` apart, with
-// zeros between. Without dilation a tile starts on such a value, so the zeros cost nothing: it is
-// known when compiling which slots they are.
+// zeros between. Without dilation a tile always starts on such a value. The compiler then knows
+// which slots hold the zeros, and they cost nothing.
 #pragma once
 
 template <int kAxis>
@@ -18,9 +18,11 @@ struct Axis {
   static constexpr int kSlots = (kTile - 1) * kStep + kTaps;
   static constexpr bool kRegular = kGaps == 1 || kDilation == 1;
 
-  int first;          // the tile's first result
-  int source_length;  // The source counts as zero from here on,
-  int result_length;  // and the result is zero from here on.
+  int first;  // the tile's first result
+  // The source counts as zero from `source_length` on, and the result is zero from `result_length`
+  // on.
+  int source_length;
+  int result_length;
 
   // `kSpacing` tiles interleave, and together cover a stretch of the axis.
   DEVICE explicit Axis(int tile)
@@ -47,7 +49,7 @@ struct Axis {
     return u32(at) < u32(source_length * kGaps) && (kRegular || at % kGaps == 0);
   }
 
-  // A slot's source position is the sum of these. The second is nearly always a constant.
+  // A slot's source position is origin() + offset(slot). The offset is nearly always a constant.
   DEVICE int origin() const { return kRegular ? first * kStride / kGaps : 0; }
   DEVICE int offset(int slot) const {
     return (kRegular ? slot * kDilation - kLow : place(slot)) / kGaps;

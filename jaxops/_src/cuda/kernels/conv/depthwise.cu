@@ -1,8 +1,8 @@
 // A channels-last depthwise convolution, in either pass. A 1-D one has a height of 1.
 //
 // A thread owns `kLanes` channels of a tile of results, all in registers, and reads each source
-// value under the tile once. Neighbouring threads own neighbouring channels. The threads of one run
-// of channels are its `kShares`, which take the tiles in turn. No thread ever waits for another.
+// value under the tile once. Neighbouring threads own neighbouring channels. Each run of channels
+// has `kShares` threads, which take the tiles in turn. No thread ever waits for another.
 //
 // Forward, it writes y. With `kBackward` it reads dy, repeats the sums if there is an activation,
 // and then writes dz, the gradient of the activation's input. With `kGradients` each thread also
@@ -85,7 +85,7 @@ struct Tile {
   }
 
  private:
-  // The second term is a constant, which the compiler puts in the instruction.
+  // The term in `r` and `c` is a constant, so the compiler folds it into the load or the store.
   template <int kHeight, int kWidth>
   DEVICE i64 offset(int image, int top, int left, int r, int c) const {
     return (((i64)image * kHeight + top) * kWidth + left) * kRuns + run +
@@ -129,7 +129,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     PerResult z = {};
     if constexpr (kSums) {
       if constexpr (kReloads) {
-        // The addend is 0. It is hidden, or the compiler would hold the weights after all.
+        // With kReloads, the weights are read again for each tile, to leave registers for the
+        // gradients. `hidden >> 31` is 0, but the compiler cannot tell, so it cannot move the loads
+        // out of the loop.
         u32 hidden = index;
         forget(hidden);
         load_weights(run + (hidden >> 31));

@@ -18,7 +18,8 @@ DEVICE void spread(int start, const Piece<kCount>& piece, const float* class_wei
   });
 }
 
-// Replaces the label's value, if it is here. An index would move the array out of registers.
+// Replaces the label's value, if it is in this piece. Indexing the array with `lane` would move it
+// out of registers.
 template <int kCount>
 DEVICE void replace(float (&values)[kCount], int lane, float value) {
   if (kLabelled && (u32)lane < kCount)
@@ -42,7 +43,8 @@ DEVICE void measure(Sums& sums, int start, const Piece<kCount>& piece, int label
   sums.add_terms(z, 1);
 }
 
-// A position's gradient is `factor * exp(z - peak) - weight * q`, but for the label's first term.
+// A position's gradient is `factor * exp(z - peak) - weight * q`. For the label, `at_label`
+// replaces the first of those terms.
 struct Slope {
   float peak, factor, at_label, weight;
 
@@ -86,7 +88,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Share share(logits, labels);
   const i64 at = share.position;
   const float weight = weights[at];
-  // The two weights differ only with class weights. A load after the wait would stall the team.
+  // The two weights differ only with class weights. They are read now, because a load after the
+  // team's wait would stall it.
   const float label_weight = kClassWeights ? label_weights[at] : weight;
   const int label = kLabelled ? ((const int*)labels)[at] : -1;
   if constexpr (kClassWeights) class_weights += at / (kPositions / kWeightSets) * kClasses;
@@ -99,7 +102,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         [&](int start, const auto& piece) { measure(sums, start, piece, label, class_weights); });
     if constexpr (kLabelled) {
       picked = capped(share.logit(label));  // from the cache by now
-      // Using it makes it arrive before the team's wait, after which it may be overwritten.
+      // Once the team has waited, another thread may write the gradient over this logit. Using the
+      // value here makes sure that the load has finished by then.
       sums.raise(fmaxf(sums.peak, picked), 1);
     }
   }

@@ -20,8 +20,8 @@ struct Piece {
   Run<kPacked ? kType : kFloat32, kCount> logits;
   Run<kPacked ? kLabelType : kFloat32, kCount> probabilities;
 
-  // Keeps the compiler from moving the loads down to their uses, where each would wait for the
-  // last, and from holding what it unpacked earlier in place of these words.
+  // This stops the compiler from doing two things: moving each load down to its use, where it would
+  // wait for the one before, and keeping unpacked values in registers in place of these words.
   DEVICE void pin() {
     unrolled<sizeof(logits) / 4>([&](int w) { forget(logits.word[w]); });
     if constexpr (kSoft)
@@ -32,7 +32,8 @@ struct Piece {
 class Share {
  public:
   int member;
-  i64 position;  // the last one, for a team that has none
+  // A team beyond the end of the array takes the last position, and `exists` is false for it.
+  i64 position;
   bool exists;
 
   DEVICE Share(const void* logits, const void* probabilities)
@@ -119,7 +120,8 @@ class Share {
     return piece;
   }
 
-  // Past the row's end this reads its last run, so that no branch comes between the loads.
+  // Reads this member's run number `i`. Past the row's end it reads the last run again, so that no
+  // branch comes between the loads.
   DEVICE Piece<kLanes> read_run(int i) const {
     return read_piece<kLanes>(head_ + min(member + i * kTeam, runs_ - 1) * kLanes);
   }

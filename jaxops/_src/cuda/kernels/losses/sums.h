@@ -20,14 +20,17 @@ DEVICE void unpack(int start, const Piece<kCount>& piece, float (&z)[kCount]) {
     unrolled<kCount>([&](int l) { z[l] = start + l < kClasses ? z[l] : -infinity(); });
 }
 
-// With below = scale * (peak - z), the terms are exp(-below).
+// Each class has a *term* exp(-below), where below = scale * (peak - z). `rest` sums the terms,
+// leaving out the label's. Without a label it leaves out those that are exactly 1, and `ties`
+// counts them.
 struct Sums {
   float peak;
-  float rest;  // the terms, but for the label's or, without one, those that are exactly 1
-  float ties;  // how many of those there are
+  float rest;
+  float ties;
   float gap;   // the sum of q * below, or for the entropy of term * below
   float mass;  // the sum of q
 
+  // Moves the peak up to `top`, and rescales the sums to match.
   DEVICE void raise(float top, float scale) {
     const float rise = (top - peak) * scale, factor = exponential(-rise);
     if constexpr (kEntropy) gap = factor == 0 ? 0 : (gap + (rest + ties) * rise) * factor;
@@ -43,7 +46,7 @@ struct Sums {
     raise(top, scale);
   }
 
-  // None of these may be above the peak.
+  // Adds these logits' terms. None of them may be above the peak.
   template <int kCount>
   DEVICE void add_terms(const float (&z)[kCount], float scale) {
     float terms = 0;

@@ -17,7 +17,7 @@ constexpr int kChunks = divide_up(kWords, 16 * kWarpsDeep);     // for each warp
 constexpr int kRuns = kRowsAtOnce / 8 * kChunks;  // of 16 bytes, that a lane reads for those rows
 constexpr bool kRagged = kWords % (16 * kWarpsDeep) != 0;
 
-// In shared memory. The extra words keep rows out of each other's banks.
+// The strides of rows in shared memory. The extra words keep rows out of each other's banks.
 constexpr int kSumStride = 16 * kTiles * kWarpsAcross + 4, kSums = kWarpsDeep * kRows * kSumStride;
 constexpr int kVectorStride = 16 * kChunks * kWarpsDeep + 16;
 
@@ -27,13 +27,15 @@ DEVICE u32 operand(u32 word) {
 }
 DEVICE uint4 operand(uint4 v) { return {operand(v.x), operand(v.y), operand(v.z), operand(v.w)}; }
 
-// A float32 as the sum of two TF32 values. `finite` is `high`, or 0 for an infinity, which a
-// remainder of 0 would otherwise turn into NaN.
+// A float32 as the sum of two TF32 values, `high` and `low`. `finite` stands in for `high` in
+// products with the other operand's `low`. It is 0 for an infinity, because that `low` may be 0,
+// and their product would be NaN.
 struct Split {
   u32 high, finite, low;
 
   DEVICE explicit Split(u32 word) {
-    forget(word);  // or the compiler would keep all three for every weight
+    // Without this, the compiler would keep all three values in registers for every weight.
+    forget(word);
     high = to_tf32(__uint_as_float(word));
     const bool ordinary = fabsf(__uint_as_float(high)) < infinity();
     finite = ordinary ? high : 0;
@@ -57,8 +59,9 @@ DEVICE void multiply_add(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b
 
 class Product {
  public:
-  // `weights` is [kProductParts, kHidden, kWords]. The order of a sum is free, so a lane reads
-  // plain runs of 16 bytes from both operands, wherever `mma` thinks that they lie.
+  // `weights` is [kProductParts, kHidden, kWords]. A lane reads plain runs of 16 bytes from both
+  // operands, and not the words that `mma` assigns to it. That only reorders the terms of each sum,
+  // since both operands are reordered alike.
   DEVICE Product(const uint4* weights, int first_unit) {
     unrolled<2 * kTiles>([&](int half) {
       const int column = first_column() + 8 * half + group(), unit = first_unit + column % kUnits;
@@ -83,13 +86,13 @@ class Product {
   }
 
   // Multiplies the first `rows` vectors, `kStride` words apart, once all blocks have written them.
-  // The data are their own flag, so an exchange costs one store and one load, and no fence.
+  // A word is ready when it is no longer kUnwritten, so an exchange needs no flag and no fence.
   template <i64 kStride>
   DEVICE void of_published(const u32* vectors, int rows, float* sums) const {
     constexpr bool kAllRows = kRows % kRowsAtOnce == 0 && kBatch % kRows == 0;
     const u32* mine = vectors + group() * kStride + first_word();
     multiply(sums, [&](int first_row, int first, uint4(&runs)[kLoads]) {
-      // Each run is a constant away from this, so that addresses take no registers.
+      // Every run lies at a constant offset from `start`, so the addresses take no more registers.
       const u32* start = mine + first_row * kStride;
       const auto load = [&](int j) {
         return load_published(start + (first + j) / kChunks * 8 * kStride +
@@ -122,10 +125,12 @@ class Product {
   }
 
  private:
-  static constexpr int kChains = kTiles < 3 ? 2 : 1;  // few tiles need two, to hide mma's latency
+  // With few tiles, each is summed in two independent *chains*, to hide the latency of `mma`.
+  static constexpr int kChains = kTiles < 3 ? 2 : 1;
 
-  // Eight columns fill half a tile, and zeros in the other half would take registers. So that half
-  // holds each run's later words: the first chain's sums count above, and the second's below.
+  // Eight columns fill only the top half of a tile, and zeros in the bottom half would take
+  // registers. So the bottom half holds the later words of each run. The result is then the top
+  // half of the first chain's sums plus the bottom half of the second's.
   static constexpr bool kNarrow = kColumns <= 8;
 
   static DEVICE int group() { return threadIdx.x % 32 / 4; }
@@ -178,6 +183,7 @@ class Product {
     });
   }
 
+  // Writes this warp's sums for eight rows to shared memory.
   static DEVICE void share(const float (&totals)[kTiles][kChains][4], int first_row, float* sums) {
     unrolled<kNarrow ? 2 : 4 * kTiles>([&](int e) {
       const int row = first_row + threadIdx.x % 4 * 2 + e % 2;

@@ -12,7 +12,8 @@ constexpr int kVectors = kInputStreams, kStreams = kInputStreams + 1 + kOutputSt
 
 constexpr int words_in_pair(int type) { return type == kFloat32 ? 2 : 1; }
 
-// The index of a stream's first part, counting from that of the stream `from`.
+// How many parts the streams from `from` up to `stream` have together, which is the index of that
+// stream's first part.
 constexpr int first_part(int stream, int from = 0) {
   int parts = 0;
   for (int s = from; s < stream; ++s) parts += kParts(s);

@@ -5,8 +5,7 @@
 //   1. multiplies its weights by the *vector* that the whole team made in the step before (h, or
 //      the gradients of the gates), waiting for the other blocks' parts where it must;
 //   2. waits at a barrier for all its warps' sums;
-//   3. applies the cell, a thread for each pair of units, and passes its part of the next vector
-//   on.
+//   3. applies the cell, a thread for each pair of units, and passes on its part of the vector.
 // A team of one block keeps the vector in shared memory, behind a second barrier. A larger team
 // exchanges it through the vectors' stream, which the launcher has filled with kUnwritten.
 //
@@ -105,7 +104,8 @@ class Cell {
   DEVICE int local_row() const { return index_ / (kUnits / 2); }
   DEVICE int local_unit() const { return index_ % (kUnits / 2) * 2; }
 
-  // An item that is present but not real only pads the vector, with zeros.
+  // An item is *present* if it has a place in the vector, and *real* if its units also exist. One
+  // that is only present pads the vector with zeros.
   DEVICE bool present() const {
     return (kRows * kUnits / 2 % kThreads == 0 || local_row() < kRows) &&
            (kBatch % kRows == 0 || item_.row < kBatch) &&
@@ -138,7 +138,8 @@ class Cell {
   DEVICE void pass_on(const Buffers& buffers, int reading_turn,
                       const float (&vector)[2][kVectorParts], u32* local) const {
     unrolled<kVectorParts>([&](int part) {
-      // An odd hidden size has one false unit, whose NaN must not reach the real ones.
+      // An odd hidden size is padded with one unit. It passes on 0, since a NaN there would reach
+      // the real units.
       const bool lone = kOdd && item_.unit == kHidden - 2;
       const Pair pair = Pair::of(kType, vector[0][part], lone ? 0 : vector[1][part]);
       u32* global = item_.address(buffers.streams, kVectors, step_of_vector(reading_turn), part);
@@ -161,7 +162,8 @@ class Cell {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) KERNEL(const Buffers buffers) {
   SHARED_MEMORY(shared);
-  // Turns alternate between two of each, so that a warp which runs ahead overwrites nothing.
+  // There are two buffers of each kind, used in alternate turns, so that a warp which runs ahead
+  // overwrites nothing that is still needed.
   const auto local = [&](int turn) { return shared + turn % 2 * kLocalWords; };
   const auto sums = [&](int turn) { return (float*)shared + 2 * kLocalWords + turn % 2 * kSums; };
   float* bias = (float*)shared + 2 * (kLocalWords + kSums);

@@ -1,0 +1,162 @@
+"""The convolution kernels, called directly on random shapes, against float64 NumPy.
+
+A direct call compiles next to nothing, so many shapes are cheap. It can also take the negative
+padding that a slab gets, and any mix of dtypes.
+"""
+
+import dataclasses
+import math
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxops._src.cpu import library
+from tests.support import assert_close, native_marks, normal
+
+pytestmark = native_marks()
+EXAMPLES = 2 * int(os.environ.get("JAXOPS_TEST_EXAMPLES", "20"))
+FIELDS = ("size", "out", "window", "stride", "dilation", "low")
+KINDS = ("planes", "flat planes", "depthwise", "groups", "dense", "winograd", "few pixels")
+
+
+@dataclasses.dataclass
+class Shape:
+    """`Convolution` in cpu/conv/convolution.h. Each row of `dims` has the `FIELDS` of an axis."""
+
+    batch: int
+    groups: int
+    inputs: int
+    outputs: int
+    channels_first: bool
+    dims: np.ndarray
+
+    def constants(self):
+        sizes = {
+            f"{name}{at}": self.dims[at, i] for at in range(3) for i, name in enumerate(FIELDS)
+        }
+        return {name: value for name, value in vars(self).items() if name != "dims"} | sizes
+
+    def data(self, array):
+        """An array with the channels last, as the kernels take it. So too for `kernel`."""
+        return np.moveaxis(array, -1, 1) if self.channels_first else array
+
+    def kernel(self, array):
+        return np.moveaxis(array, (-1, -2), (0, 1)) if self.channels_first else array
+
+
+def draw_shape(rng, kind):
+    """A shape that is likely to get the method called `kind`, and often several slabs."""
+    rank, batch, first = rng.integers(1, 4), rng.integers(1, 4), rng.random() < 0.5
+    window, stride, dilation = (rng.integers(1, high, 3) for high in (6, 5, 4))
+    stride, dilation = (np.where(rng.random() < 0.5, 1, each) for each in (stride, dilation))
+    groups, inputs, outputs, values = 1, 1, 1, 2 ** rng.uniform(6, 17)
+    if kind == "planes":
+        rank, groups = rng.integers(1, 3), rng.choice([1, 2, 3, 4, 7])
+    elif kind == "flat planes":
+        rank, groups, first = 2, rng.integers(1, 12), True
+        window[:], stride[:], dilation[:] = rng.choice([3, 5, 7]), 1, 1
+    elif kind == "depthwise":
+        groups = rng.integers(5, 100)
+    elif kind == "groups":
+        groups, inputs, first = rng.integers(2, 9), rng.choice([1, 2, 3, 4, 8]), False
+        outputs = rng.choice([inputs, 5])
+    elif kind == "dense":
+        (inputs, outputs), first = rng.integers(1, 24, 2), False
+    elif kind == "winograd":
+        rank, (inputs, outputs), first, values = 2, rng.integers(16, 40, 2), False, 2 * values
+        window[:], stride[:], dilation[:] = 3, 1, 1
+    else:
+        rank, (inputs, outputs), values = rng.integers(1, 3), rng.integers(30, 140, 2), 0
+    pixels = max(values / (batch * groups * max(inputs, outputs)), 3)
+    out = np.ones(3, int)
+    out[-rank:] = np.ceil(pixels ** rng.dirichlet(np.ones(rank)) * rng.uniform(0.5, 1, rank))
+    window = np.minimum(window, 3) if rank == 3 else window
+    span = (window - 1) * dilation
+    low, high = rng.integers(-2, span + 4, (2, 3))
+    if kind == "flat planes":
+        low = high = span // 2
+    size = np.maximum((out - 1) * stride + span + 1 - low - high, 1)
+    dims = np.stack([size, out, window, stride, dilation, low], 1)
+    dims[:-rank] = 1, 1, 1, 1, 1, 0
+    return Shape(batch, groups, groups * inputs, groups * outputs, first, dims)
+
+
+def pairs(shape):
+    """Each tap, with the pixels of the image and of the features that it joins."""
+    for tap in np.ndindex(*shape.dims[:, 2]):
+        image, features = [slice(None)], [slice(None)]
+        for at, (size, out, _, stride, dilation, low) in zip(tap, shape.dims, strict=True):
+            reach = at * dilation - low
+            begin, end = max(-(reach // stride), 0), min((size - 1 - reach) // stride + 1, out)
+            image.append(slice(begin * stride + reach, (end - 1) * stride + reach + 1, stride))
+            features.append(slice(begin, end))
+        if all(each.start < each.stop for each in features[1:]):
+            yield tap, tuple(image), tuple(features)
+
+
+def exact(shape, image, features, kernel):
+    """The convolution of `image`, the transpose of `features`, and the kernel's gradient."""
+    x, dy, w = (
+        np.float64(each).reshape(*each.shape[:-1], shape.groups, -1)
+        for each in (image, features, kernel)
+    )
+    y, dx, dw = np.zeros_like(dy), np.zeros_like(x), np.zeros_like(w)
+    with np.errstate(invalid="ignore"):
+        for tap, near, far in pairs(shape):
+            y[far] += np.einsum("...gi,igo->...go", x[near], w[tap])
+            dx[near] += np.einsum("...go,igo->...gi", dy[far], w[tap])
+            dw[tap] = np.einsum("nzyxgi,nzyxgo->igo", x[near], dy[far])
+    return y.reshape(features.shape), dx.reshape(image.shape), dw.reshape(kernel.shape)
+
+
+def check(rng, shape, bad, places):
+    """All three products, with `bad` at these places in the flattened image."""
+
+    def dtype():
+        return library.DTYPES[rng.integers(3)]
+
+    def compare(name, want, arguments, constants):
+        result = jax.ShapeDtypeStruct(want.shape, dtype())
+        (got,) = library.call(name, [result], arguments, constants)
+        tolerance = max(2e-5, float(jnp.finfo(result.dtype).eps))
+        assert_close(got, want, tolerance, floor=1)
+
+    size, out, window = shape.dims.T[:3]
+    depth = shape.inputs // shape.groups
+    image = normal(rng, shape.batch, *size, shape.inputs, dtype=dtype())
+    features = normal(rng, shape.batch, *out, shape.outputs, dtype=dtype())
+    scale = (math.prod(window) * depth) ** -0.5
+    kernel = normal(rng, *window, depth, shape.outputs, dtype=dtype(), scale=scale)
+    image.put(places, bad, mode="wrap")
+    y, dx, dkernel = exact(shape, image, features, kernel)
+
+    sizes = {**shape.constants(), "exact": 0}
+    for transposed, source, total in (False, image, y), (True, features, dx):
+        bias = normal(rng, total.shape[-1], dtype=dtype())
+        side = normal(rng, *total.shape, dtype=dtype())
+        z = 0.5 * total + 2 * np.float64(side) + np.float64(bias)
+        kind, want = (2, np.where(z > 0, z, z / 4)) if rng.random() < 0.7 else (5, np.tanh(z))
+        epilogue = {"activation": kind, "activation_a": 0.25, "activation_b": 0}
+        epilogue |= {"scale": 0.5, "side_scale": 2, "transposed": transposed}
+        arguments = [shape.data(source), shape.kernel(kernel), bias, shape.data(side)]
+        compare("conv", shape.data(want), arguments, sizes | epilogue)
+    arguments = [shape.data(image), shape.data(features)]
+    compare("conv_kernel_gradient", shape.kernel(dkernel), arguments, sizes)
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES))
+def test_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+    shape = draw_shape(rng, KINDS[seed % len(KINDS)])
+    check(rng, shape, rng.choice([1, np.nan, np.inf]), [-1, rng.integers(2**17)])
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_non_finite_pixel_reaches_only_the_taps_that_read_it(bad, channels_first):
+    """The row of 37 results ends inside a vector, whose spare lanes lie over the last pixels."""
+    dims = np.array([[1, 1, 1, 1, 1, 0], [1, 1, 1, 1, 1, 0], [41, 37, 5, 1, 1, 0]])
+    check(np.random.default_rng(0), Shape(1, 2, 2, 2, channels_first, dims), bad, [-1])
