@@ -143,7 +143,8 @@ def spatial_softmax_with_loss(
     spec = arguments.check_spec(axis, label_smoothing, 0.0, None, "mean", False)
     labels = checks.as_index_array("labels", labels)
     if labels.shape == logits.shape and ignore_index == -1:
-        ignore_index = None  # the default must not get probability labels refused
+        # Probability labels allow no ignore_index, and this one is only the default.
+        ignore_index = None
     factor = arguments.check_scalar("scale", 1.0 if scale is None else scale)
     counting, given = arguments.check_targets(
         logits.shape, axis, labels, weights, class_weights, None, ignore_index, "mean"

@@ -26,7 +26,7 @@ def lacks(spec: LossSpec, target: Target, args: LogitsArgs) -> str | None:
 
 
 def slower(spec: LossSpec, target: Target, args: LogitsArgs) -> str | None:
-    """Where the classes are not last, a block takes 32 positions, so few make few blocks."""
+    """Where the classes are not last, a block takes 32 positions. Too few leave the GPU idle."""
     shape, positions = args.logits.shape, args.targets.weight.size
     strided, long = math.prod(shape[spec.axis + 1 :]) > 1, shape[spec.axis] > 1024
     if target.gpu and strided and long and positions < 16 * target.gpu.processors:

@@ -69,7 +69,7 @@ class Plan:
             classes=Axis.of(call.classes, classes, shards[1]),
             padding=padding,
             skips=skips,
-            small_tile=rows.tile // 32 * 8 if few_tiles else None,  # a quarter, in eights
+            small_tile=rows.tile // 32 * 8 if few_tiles else None,  # about a quarter
             reduces_once=_reduces_once(tiling, target),
         )
 
