@@ -9,7 +9,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._src import checks
 from jaxops._src.rnn import run
 from jaxops._src.rnn.arguments import (
-    RnnState,
     check_flags,
     check_inputs,
     check_spec,
@@ -19,6 +18,7 @@ from jaxops._src.rnn.arguments import (
 from jaxops._src.rnn.config import RnnConfig
 from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
 from jaxops._src.rnn.params import Params, check_params
+from jaxops._src.rnn.state import RnnState
 
 
 @overload
@@ -157,7 +157,9 @@ def rnn_step(
     sequence = jax.ShapeDtypeStruct((1, *x.shape), x.dtype)
     state = check_state("state", state, describe(spec, sequence))
     resets = check_flags("resets", resets, x.shape[:1], "[B]")
-    return run.step(spec, implementation, check_params(config, params), x, state, resets)
+    params = check_params(config, params)
+    found: tuple[jax.Array, RnnState] = run.step(spec, implementation, params, x, state, resets)
+    return found
 
 
 def init_rnn_state(config: RnnConfig, batch_size: int, dtype: DTypeLike = jnp.float32) -> RnnState:

@@ -13,7 +13,7 @@ from jaxops._src.rnn.config import RnnConfig, check_config
 from jaxops._src.rnn.descriptors import RnnSequenceDescriptors
 from jaxops._src.rnn.params import Params, check_params
 from jaxops._src.rnn.spec import LayerSpec
-from jaxops._src.rnn.state import RnnState
+from jaxops._src.rnn.state import RnnState  # Old pickles look for it in this module.
 from jaxops._src.rnn.steps import Masks, Order
 
 
@@ -69,7 +69,10 @@ def check_inputs(
 def check_masks(
     order: Order, name: str, x: jax.Array, lengths: object, mask: object, resets: object
 ) -> Masks:
-    """Checks these against the sequence `x`. `Masks.simplified` must follow."""
+    """Checks `lengths`, `mask` and `resets` against the sequence `x`, whose name is `name`.
+
+    The result is still as the user gave it. Call its `simplified` method before running a layer.
+    """
     counts, layout = None, f"the first two axes of {name}"
     if lengths is not None:
         counts = checks.as_index_array("lengths", lengths)
@@ -89,7 +92,7 @@ def check_masks(
 
 
 def check_flags(name: str, value: object, shape: tuple[int, ...], layout: str) -> jax.Array | None:
-    """An optional boolean array of this shape."""
+    """Checks an optional boolean array. `layout` explains the shape in the error message."""
     if value is None:
         return None
     flags = checks.as_array(name, value)
@@ -111,6 +114,7 @@ def check_state(name: str, state: object, descriptors: RnnSequenceDescriptors) -
     if state is None:
         return None
     parts: Sequence[object] = (state,)
+    # A list is the pair only if it holds whole arrays. Any other list spells out `h` itself.
     if isinstance(state, tuple) or (
         isinstance(state, list) and len(state) == 2 and getattr(state[0], "ndim", 0) == 3
     ):
@@ -145,6 +149,7 @@ def check_shape(name: str, array: jax.Array, expected: tuple[int, ...], layout: 
 
 
 def _is_key(key: jax.Array) -> bool:
+    """Whether this is one key, either typed or in the raw form of `jax.random.PRNGKey`."""
     if not hasattr(key, "dtype"):
         return False
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):

@@ -1,10 +1,18 @@
 """The arithmetic of one step and of its gradient, shared by the scan, Pallas and CUDA.
 
-Everything here is elementwise, on one array per gate. The caller does the matrix products.
+Each gate has an input term `a = x W + bW` and a recurrent term `b = h R + bR`. The caller does
+those matrix products, so everything here is elementwise, on one array per gate.
+
+A forward function returns the new state and the values that it *keeps* for the gradient. A backward
+function turns those into *deltas*, the gradients of the gates before their sigmoid or tanh:
+
+    cell          keeps                    deltas
+    lstm          i, f, g, o, the old c    i, f, g, o
+    gru           r, z, n, b_n             r, z, a_n, b_n
+    tanh, relu    the new h                a + b
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +21,21 @@ import numpy as np
 from jaxops._src.backend.op import Arrays
 from jaxops._src.rnn.config import RnnConfig
 
-# How many H-wide values a step keeps for its gradient, and how many deltas that gives.
+# The number of entries in each cell of the table above. Every entry has H values per row.
 KEPT = {"lstm": 5, "gru": 4, "tanh": 1, "relu": 1}
 DELTAS = {"lstm": 4, "gru": 4, "tanh": 1, "relu": 1}
 
 Gates = Sequence[jax.Array]
+Product = Callable[[jax.Array], jax.Array]  # a multiplication by some of the weights
 
 
 def lstm(
     config: RnnConfig, sums: Gates, c: jax.Array, peephole: Gates = ()
 ) -> tuple[jax.Array, jax.Array, Arrays]:
-    """From the gates' sums and the old `c`: the unprojected `h`, the new `c`, and what is kept."""
+    """One step of an LSTM, from each gate's `a + b` and the old `c`.
+
+    Returns the new `h` before any projection, the new `c`, and the kept values.
+    """
     i, f, g, o = sums
     if config.peephole:
         i, f = i + peephole[0] * c, f + peephole[1] * c
@@ -38,16 +50,17 @@ def lstm_joined(
 ) -> tuple[jax.Array, jax.Array, Arrays]:
     """`lstm` without peepholes, on all four sums in one array, `[D, B, 4 * H]`.
 
-    On a CPU, XLA is so much slower on slices that both functions of every sum cost half as much.
+    It takes both the sigmoid and the tanh of every sum, and selects afterwards. XLA on a CPU is so
+    slow on slices that this takes half as long as slicing first.
     """
     is_g = (np.arange(sums.shape[-1]) // config.hidden_size == 2)[None, None]
     kept = (*jnp.split(jnp.where(is_g, jnp.tanh(sums), jax.nn.sigmoid(sums)), 4, -1), c)
-    new_c = lstm_cell_state(config, kept)
-    return kept[3] * jnp.tanh(new_c), new_c, kept
+    o, new_c = kept[3], lstm_cell_state(config, kept)
+    return o * jnp.tanh(new_c), new_c, kept
 
 
 def lstm_cell_state(config: RnnConfig, kept: Gates) -> jax.Array:
-    """The new `c` again, from what was kept."""
+    """Computes the new `c` from the kept values."""
     i, f, g, _, c = kept
     return _clip(config, f * c + i * g)
 
@@ -55,7 +68,7 @@ def lstm_cell_state(config: RnnConfig, kept: Gates) -> jax.Array:
 def lstm_backward(
     config: RnnConfig, kept: Gates, dh: jax.Array, dc: jax.Array, peephole: Gates = ()
 ) -> tuple[Arrays, jax.Array]:
-    """The gradients of the gates' sums (the deltas), and of the old `c`."""
+    """Returns the deltas and the gradient of the old `c`, given those of the new `h` and `c`."""
     i, f, g, o, c = kept
     squashed = jnp.tanh(lstm_cell_state(config, kept))
     do = dh * squashed * o * (1 - o)
@@ -63,25 +76,29 @@ def lstm_backward(
     if config.peephole:
         dc = dc + peephole[2] * do
     if isinstance(config.cell_clip, tuple):
+        # Where `c` was clipped it depends on nothing, so no gradient passes.
         unclipped = f * c + i * g
         dc = jnp.where((unclipped < config.cell_clip[0]) | (unclipped > config.cell_clip[1]), 0, dc)
     di, df, dg = dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g * g)
     dc = dc * f
-    return (di, df, dg, do), dc + peephole[0] * di + peephole[1] * df if config.peephole else dc
+    if config.peephole:
+        dc = dc + peephole[0] * di + peephole[1] * df
+    return (di, df, dg, do), dc
 
 
 def peephole_gradients(config: RnnConfig, kept: Gates, deltas: Gates) -> Arrays:
     """One step's share of the gradients of the three peepholes."""
-    di, df, _, do = deltas
-    return di * kept[4], df * kept[4], do * lstm_cell_state(config, kept)
+    (di, df, _, do), old_c = deltas, kept[-1]
+    return di * old_c, df * old_c, do * lstm_cell_state(config, kept)
 
 
 def gru(
-    a: Gates, b: Gates, h: jax.Array, candidate: Callable[[jax.Array], jax.Array] | None = None
+    a: Gates, b: Gates, h: jax.Array, candidate: Product | None = None
 ) -> tuple[jax.Array, Arrays]:
-    """From the input and recurrent terms: the new `h`, and what is kept.
+    """One step of a GRU. Returns the new `h` and the kept values.
 
-    With `reset_after=False`, `candidate` maps `r * h` to the recurrent term of n.
+    With `reset_after=False`, `b_n` depends on `r`, so the caller cannot compute it beforehand. It
+    passes `candidate` instead, which maps `r * h` to `b_n`.
     """
     r, z = jax.nn.sigmoid(a[0] + b[0]), jax.nn.sigmoid(a[1] + b[1])
     b_n = candidate(r * h) if candidate else b[2]
@@ -90,11 +107,11 @@ def gru(
 
 
 def gru_backward(
-    kept: Gates, h: jax.Array, dh: jax.Array, candidate: Callable[[Any], Any] | None = None
+    kept: Gates, h: jax.Array, dh: jax.Array, candidate: Product | None = None
 ) -> tuple[Arrays, jax.Array]:
-    """The deltas of r, z, `a_n` and `b_n`, and the gradient of `h` that bypasses `b`.
+    """Returns the deltas, and the part of the old `h`'s gradient that does not pass through `b`.
 
-    With `reset_after=False`, `candidate` is the transpose of the forward pass's.
+    With `reset_after=False`, `candidate` multiplies by the transpose of the forward pass's matrix.
     """
     r, z, n, b_n = kept
     dn = dh * (1 - z) * (1 - n * n)

@@ -1,7 +1,6 @@
 """`RnnSequenceDescriptors`: the one place where a network's shapes are derived."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,5 +65,7 @@ class RnnSequenceDescriptors:
         return cls(x, y, x, y, h, c, h, c, h, c, h, c)
 
 
-def _size(name: str, value: Any) -> Any:
-    return value if jax.export.is_symbolic_dim(value) else checks.as_int(name, value, 0)
+def _size(name: str, value: int) -> int:
+    """Checks a size. Under `jax.export` it may be a symbol, which stands in for an integer."""
+    symbolic: bool = jax.export.is_symbolic_dim(value)
+    return value if symbolic else checks.as_int(name, value, 0)

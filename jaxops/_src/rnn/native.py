@@ -1,7 +1,8 @@
 """A layer on the C++ kernels (cpu/rnn/).
 
-They read weights in half precision as they are, and so does the forward pass its other arrays.
-For the backward pass, XLA widens the sequences, which are small beside the work done on them.
+The kernels compute in float32. All of them read half-precision weights directly, and the forward
+kernel does so with its other arrays too. For the backward kernels XLA converts the sequences to
+float32 first, which costs little beside the work that is then done on them.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from jaxops._src.rnn.params import Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
 from jaxops._src.rnn.steps import dropped
 
-_CELLS = ("lstm", "gru", "tanh", "relu")  # Cell in cpu/rnn/layer.h
+_CELLS = ("lstm", "gru", "tanh", "relu")  # in the order of `Cell` in cpu/rnn/layer.h
 _WEIGHTS = ("input_kernel", "recurrent_kernel", "input_bias", "recurrent_bias")
 
 
@@ -31,7 +32,10 @@ def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
 
 
 def slower_backward(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
-    """Packing the weights takes about as long as reading them a few times."""
+    """Objects to a few steps on large weights.
+
+    The kernel first packs the weights, which takes about as long as reading them a few times.
+    """
     steps, rows = spec.order.steps_and_rows(args.x)
     brief = steps <= 8 and steps * rows < 32 and args.weights[0]["recurrent_kernel"].size > 2**16
     return "too few steps to repay packing the weights" if brief else None
@@ -42,7 +46,7 @@ def forward(
 ) -> tuple[Arrays, Arrays]:
     """The outputs, and a `Saved` if gradients are wanted."""
     config = spec.config
-    saving = [_in_steps(spec, args, width) for width in (cells.KEPT[config.cell], 1)]
+    saved = [_in_steps(spec, args, cells.KEPT[config.cell]), _in_steps(spec, args, 1)]
     found = _call(
         "rnn_forward",
         spec,
@@ -51,7 +55,7 @@ def forward(
             jax.ShapeDtypeStruct((*args.x.shape[:2], config.output_size), args.x.dtype),
             jax.ShapeDtypeStruct(args.h.shape, args.h.dtype),
             None if args.c is None else args.c.shape,
-            *(saving if wanted is not None else [None, None]),
+            *(saved if wanted is not None else [None, None]),
         ],
         [args.x, args.h, args.c, *(each.get(name) for each in args.weights for name in _WEIGHTS)],
     )
@@ -83,7 +87,7 @@ def backward_data(
             *(each["recurrent_kernel"] for each in args.weights),
         ],
     )
-    # A call of its own, so that XLA drops it when nothing needs the gradient of x.
+    # This is a separate call so that XLA drops it when nothing needs the gradient of x.
     kernels = [each["input_kernel"] for each in args.weights]
     (dx,) = _call("rnn_backward_input", spec, args, [args.x.shape], [deltas, *kernels])
     return (dx.astype(args.x.dtype), *dstate), (deltas,)
@@ -95,14 +99,15 @@ def backward_weights(
     """Each weight's gradient, summed over the steps that are not padding."""
     width = GATES[spec.config.cell] * spec.config.hidden_size
     shapes = [(args.x.shape[2], width), (spec.config.hidden_size, width), (width,), (width,)]
-    results = [*shapes] * len(args.weights)
+    # The kernel writes a gradient for both biases, even where the config has only one or none.
+    results = shapes * len(args.weights)
     read = dropped(args.dropout, _wide(saved.h))
     found = _call(
         "rnn_backward_weights", spec, args, results, [_wide(args.x), read, *map(_wide, deltas)]
     )
     return tuple(
         {
-            name: found[4 * index + _WEIGHTS.index(name)].astype(each.dtype)
+            name: found[len(_WEIGHTS) * index + _WEIGHTS.index(name)].astype(each.dtype)
             for name, each in weights.items()
         }
         for index, weights in enumerate(args.weights)
@@ -114,6 +119,7 @@ def _wide(array: jax.Array) -> jax.Array:
 
 
 def _in_steps(spec: LayerSpec, args: LayerArgs, width: int) -> tuple[int, ...]:
+    """The shape of an array in step order, with `width` values for each hidden unit."""
     steps, rows = spec.order.steps_and_rows(args.x)
     return steps, len(args.weights), rows, width * spec.config.hidden_size
 
@@ -125,6 +131,7 @@ def _call(
     results: Sequence[library.Result],
     arguments: Sequence[jax.Array | None],
 ) -> list[jax.Array]:
+    """Runs a kernel. Each takes the layer's sizes, masks and dropout before its own arguments."""
     config = spec.config
     steps, rows = spec.order.steps_and_rows(args.x)
     masks = [None if each is None else each.astype(jnp.int32) for each in args.masks]

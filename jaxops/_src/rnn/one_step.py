@@ -1,8 +1,9 @@
 """A layer on a single step, as in a stream or in the caller's own loop.
 
-There is nothing to hoist, and no GPU or TPU kernel repays preparing its weights. So the step is
-plain JAX, which fuses with the caller's loop, and whose derivatives XLA can sum across that loop.
-Only on a CPU, and outside derivatives and `vmap`, is a kernel faster.
+With one step there is no product to move out of a time loop, and a GPU or TPU kernel would spend
+longer preparing its weights than it saves. So the step is plain JAX. XLA can then fuse it with the
+caller's loop, and sum the gradients of the weights across that loop. The exception is a CPU, where
+the C++ kernel is faster unless the step is differentiated or under `vmap`.
 """
 
 import functools
@@ -28,21 +29,23 @@ def suits(spec: LayerSpec, args: LayerArgs) -> bool:
 def layer(spec: LayerSpec, args: LayerArgs) -> Arrays:
     """As `reference.layer`, but `h` comes and goes in the caller's dtype.
 
-    A conversion beside the kernel would make JAX hand a lone step to another thread, which takes
-    longer than the step.
+    If the program had a conversion beside the kernel, JAX would hand it to another thread, and
+    that takes longer than the step itself.
     """
     return dispatch.apply(_STEP, spec, args, None)
 
 
 def _plain(spec: LayerSpec, args: LayerArgs) -> Arrays:
-    order, narrow = spec.order, args.h.dtype
+    """The step in plain JAX: `reference.cell` for each direction, with no loop around it."""
+    order, h_dtype = spec.order, args.h.dtype
     args = args._replace(h=args.h.astype(checks.accumulator_dtype(args.x.dtype)))
     live, fresh = (None if each is None else each[0] for each in args.masks.in_steps(order, 1))
-    row_live = None if live is None else live[0]
+    row_live = None if live is None else live[0]  # It is the same in both directions.
     x = only(row_live, order.swap(args.x)[0])
     old = [only(live, part) for part in cleared(fresh, args.state)]
 
-    # In the caller's loop, stacking every intermediate value costs more than computing it again.
+    # To differentiate the caller's loop, JAX would store every intermediate value of every step.
+    # It is cheaper to store only the products, and to compute the rest again.
     @functools.partial(
         jax.checkpoint,
         static_argnums=0,
@@ -55,6 +58,7 @@ def _plain(spec: LayerSpec, args: LayerArgs) -> Arrays:
             spec, args.weights[index], dropout, args.x.dtype, x, [part[index] for part in old]
         )
 
+    # The new `h` of each direction, and then for an LSTM the new `c` of each.
     parts = list(zip(*map(direction, range(len(args.weights))), strict=True))
 
     def sequence(each: tuple[jax.Array, ...]) -> jax.Array:
@@ -63,9 +67,9 @@ def _plain(spec: LayerSpec, args: LayerArgs) -> Arrays:
     h, *c = held(live, list(map(jnp.stack, parts)), args.state)
     return (
         sequence(parts[0]).astype(args.x.dtype),
-        h.astype(narrow),
+        h.astype(h_dtype),
         *c,
-        *map(sequence, parts[1 : 1 + spec.every_c]),
+        *map(sequence, parts[1:] if spec.every_c else ()),
     )
 
 

@@ -5,7 +5,10 @@ import jax.numpy as jnp
 
 
 def resize(array: jax.Array, axis: int, old: int, new: int) -> jax.Array:
-    """Cuts or zero-pads each run of `old` entries along `axis` to `new`."""
+    """Cuts or zero-pads each run of `old` entries along `axis` to `new`.
+
+    An axis that holds several gates side by side has one run for each of them.
+    """
     if old == new:
         return array
     before, after = array.shape[:axis], array.shape[axis:][1:]

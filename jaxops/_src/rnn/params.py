@@ -1,7 +1,7 @@
 """The parameter tree of a recurrent network: its shapes, its initialisation and its check."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from jax.typing import DTypeLike
 from jaxops._src import checks
 from jaxops._src.rnn.config import GATES, RnnConfig, check_config
 
-Weights = dict[str, jax.Array]
-Params = dict[str, dict[str, Weights]]
+Weights = dict[str, jax.Array]  # one direction of one layer
+Params = dict[str, dict[str, Weights]]  # by layer, and then by direction
+_Shapes = tuple[int, ...] | Mapping[str, "_Shapes"]  # any subtree of `param_shapes`
 
 
 def weight_shapes(config: RnnConfig, layer: int) -> dict[str, tuple[int, ...]]:
@@ -79,6 +80,7 @@ def init_rnn(
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a floating dtype such as jnp.float32, got {dtype}")
     hidden = config.hidden_size
+    # With two biases, only one of them holds the forget gate's starting value.
     forget_home = "recurrent_bias" if config.bias == "recurrent" else "input_bias"
     forget_bias = checks.as_float("forget_bias", forget_bias)
     if forget_bias and (config.cell != "lstm" or config.bias == "none"):
@@ -102,10 +104,11 @@ def init_rnn(
         param_shapes(config), is_leaf=lambda node: isinstance(node, tuple)
     )
     keys = jax.random.split(key, len(shapes))
-    return jax.tree.unflatten(
+    params: Params = jax.tree.unflatten(
         tree,
         [draw(key, path[-1].key, shape) for key, (path, shape) in zip(keys, shapes, strict=True)],
     )
+    return params
 
 
 def _check_initializer(name: str, initializer: Initializer | None) -> Initializer | None:
@@ -124,10 +127,10 @@ def _check_initializer(name: str, initializer: Initializer | None) -> Initialize
 def check_params(config: RnnConfig, params: object) -> Params:
     """Returns `params` as plain dicts of JAX arrays, or raises with the first misfit."""
     check_config(config)
-    return _check_node("params", params, param_shapes(config))
+    return cast(Params, _check_node("params", params, param_shapes(config)))
 
 
-def _check_node(path: str, node: Any, expected: Any) -> Any:
+def _check_node(path: str, node: object, expected: _Shapes) -> object:
     fix = "params must come from init_rnn or jaxops.interop with this same config"
     if isinstance(expected, tuple):
         array = checks.as_float_array(path, node)

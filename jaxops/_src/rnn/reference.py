@@ -1,4 +1,11 @@
-"""The definition of a recurrent layer."""
+"""The definition of a recurrent layer, which every implementation must match.
+
+With `a = x W + bW` and `b = h R + bR` for each gate, one step is:
+
+    tanh, relu   h' = act(a + b)
+    lstm         i, f, o = sigmoid(a + b);  g = tanh(a + b);  c' = f c + i g;  h' = o tanh(c')
+    gru          r, z = sigmoid(a + b);  n = tanh(a_n + r b_n);  h' = (1 - z) n + z h
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +15,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxops._src.backend.op import Arrays
-from jaxops._src.rnn.config import GATES
+from jaxops._src.rnn.config import GATES, RnnConfig
 from jaxops._src.rnn.params import Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec
 from jaxops._src.rnn.steps import Masks, Order, cleared, dropped, held, only
@@ -24,7 +31,7 @@ def cell(
     x: jax.Array,
     state: Sequence[jax.Array],
 ) -> Arrays:
-    """The new state of one direction. `operands` is the dtype of the products' arguments."""
+    """Takes one step in one direction. Matrix products round their arguments to `operands`."""
     config, gates, h = spec.config, GATES[spec.config.cell], state[0]
 
     def dot(value: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -32,34 +39,52 @@ def cell(
         return jnp.dot(value, kernel, precision=spec.precision, preferred_element_type=h.dtype)
 
     def affine(value: jax.Array, side: str) -> list[jax.Array]:
+        """`value @ kernel + bias`, cut into one array for each gate."""
         kernel, bias = weights.get(f"{side}_kernel"), weights.get(f"{side}_bias")
-        value = (
-            jnp.tile(value.astype(h.dtype), (1, gates)) if kernel is None else dot(value, kernel)
-        )
-        return jnp.split(
-            value if bias is None else value + bias.astype(h.dtype)[None], gates, axis=-1
-        )
+        if kernel is None:  # With `skip_input`, every gate gets `x` itself.
+            value = jnp.tile(value.astype(h.dtype), (1, gates))
+        else:
+            value = dot(value, kernel)
+        if bias is not None:
+            value = value + bias.astype(h.dtype)[None]
+        return jnp.split(value, gates, axis=-1)
 
     seen = dropped(dropout, h)
     a, b = affine(x, "input"), affine(seen, "recurrent")
+    if config.cell == "lstm":
+        h, c = _lstm(config, weights, a, b, state[1])
+        return (dot(h, weights["projection"]) if config.proj_size else h), c
     if config.cell == "gru":
         r, z = jax.nn.sigmoid(a[0] + b[0]), jax.nn.sigmoid(a[1] + b[1])
         n = jnp.tanh(a[2] + (r * b[2] if config.reset_after else affine(r * seen, "recurrent")[2]))
         return ((1 - z) * n + z * h,)
-    if config.cell != "lstm":
-        return ((jnp.tanh if config.cell == "tanh" else jax.nn.relu)(a[0] + b[0]),)
+    activation = jnp.tanh if config.cell == "tanh" else jax.nn.relu
+    return (activation(a[0] + b[0]),)
 
-    def gate(index: int, peephole: int, c: jax.Array) -> jax.Array:
-        seen = weights["peephole"].astype(c.dtype)[peephole][None] * c if config.peephole else 0
-        return jax.nn.sigmoid(a[index] + b[index] + seen)
 
-    c = state[1]
-    c = gate(1, 1, c) * c + gate(0, 0, c) * jnp.tanh(a[2] + b[2])
+def _lstm(
+    config: RnnConfig,
+    weights: Weights,
+    a: Sequence[jax.Array],
+    b: Sequence[jax.Array],
+    c: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the new `h`, before any projection, and the new `c`."""
+
+    def total(name: str) -> jax.Array:
+        index = "ifgo".index(name)
+        return a[index] + b[index]
+
+    def gate(name: str, c: jax.Array) -> jax.Array:
+        row = "ifo".index(name)
+        peephole = weights["peephole"].astype(c.dtype)[row][None] * c if config.peephole else 0
+        return jax.nn.sigmoid(total(name) + peephole)
+
+    c = gate("f", c) * c + gate("i", c) * jnp.tanh(total("g"))
     if isinstance(config.cell_clip, tuple):
         low, high = config.cell_clip
         c = jnp.where(c < low, low, jnp.where(c > high, high, c))
-    h = gate(3, 2, c) * jnp.tanh(c)
-    return (dot(h, weights["projection"]) if config.proj_size else h), c
+    return gate("o", c) * jnp.tanh(c), c
 
 
 def layer(spec: LayerSpec, args: LayerArgs) -> Arrays:
@@ -71,6 +96,7 @@ def layer(spec: LayerSpec, args: LayerArgs) -> Arrays:
         dropout = None if args.dropout is None else args.dropout[index]
 
         def step(x: jax.Array, state: Arrays, live: jax.Array | None) -> Arrays:
+            # A skipped row is computed from zeros, so that it can put no NaN into a gradient.
             return cell(spec, weights, dropout, wide, x, [only(live, part) for part in state])
 
         state = tuple(part[index] for part in args.state)
@@ -82,15 +108,16 @@ def layer(spec: LayerSpec, args: LayerArgs) -> Arrays:
         *(direction(*each) for each in enumerate(spec.order.reverse)), strict=True
     )
     y, *cs = (jnp.concatenate(part, -1) for part in zip(*sequences, strict=True))
-    return y.astype(args.x.dtype), *map(jnp.stack, zip(*finals, strict=True)), *cs[: spec.every_c]
+    y = y.astype(args.x.dtype)
+    return y, *map(jnp.stack, zip(*finals, strict=True)), *(cs if spec.every_c else ())
 
 
 def scan(
     step: Step, order: Order, x: jax.Array, state: Arrays, masks: Masks
 ) -> tuple[Arrays, Arrays]:
-    """The final state of one direction, and the state of every step, laid out like `x`.
+    """Runs one direction. Returns its final state, and its state at every step, laid out like `x`.
 
-    A step that is not live is as if it were not there, and its reset with it.
+    A row ignores a step that is not live: it keeps its state, and a reset there has no effect.
     """
     x, (reverse,) = order.swap(x), order.reverse
     resets = None if masks.resets is None else order.swap(masks.resets)[..., None]
@@ -100,7 +127,8 @@ def scan(
         inputs: tuple[jax.Array, jax.Array | None, jax.Array | None],
     ) -> tuple[tuple[Arrays, jax.Array | None], Arrays]:
         (state, pending), (x, live, reset) = carry, inputs
-        # Going backwards, a reset comes after its own step, so it waits for the next live one.
+        # A reset at time t lies between t - 1 and t. Going backwards that is after step t, so it
+        # stays `pending` until the next live step.
         new = step(only(live, x), cleared(pending if reverse else reset, state), live)
         if pending is not None and reset is not None:
             (pending,) = held(live, [reset], [pending])

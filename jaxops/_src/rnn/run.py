@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,17 @@ from jax.typing import DTypeLike
 from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
 from jaxops._src.backend.op import Arrays
+from jaxops._src.backend.sharding import MeshAxes
 from jaxops._src.rnn import one_step, op
-from jaxops._src.rnn.arguments import Inputs, RnnState, describe
+from jaxops._src.rnn.arguments import Inputs, describe
 from jaxops._src.rnn.params import Params, Weights
 from jaxops._src.rnn.spec import LayerArgs, LayerSpec
+from jaxops._src.rnn.state import RnnState
 from jaxops._src.rnn.steps import Masks
 
 
 class Record(NamedTuple):
-    """One layer's part of a reserve. The backward pass fills the last two fields."""
+    """One layer's part of split.py's `Reserve`. `rnn_backward_data` fills the last two fields."""
 
     args: LayerArgs
     kept: jax.Array | None  # the dropout mask of this layer's input
@@ -31,7 +33,7 @@ class Record(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Of a network. The last two fields are filled on request."""
+    """What a network returns. `states` needs `every_state`, and `records` needs `saving`."""
 
     y: jax.Array
     final: RnnState
@@ -50,7 +52,7 @@ def network(
     """Runs every layer. With `saving`, also returns a record of each."""
     rows = sharding.axes_of(inputs.x)[spec.order.batch_axis]
     sequence, state = result_specs(spec, rows)
-    records = record_specs(spec, inputs.params, rows) if saving else ()
+    records = _record_specs(spec, inputs.params, rows) if saving else ()
     specs = Results._make([sequence, state, PartitionSpec(None, *sequence), records])
     layers = functools.partial(_layers, spec, implementation, every_state, saving)
     return sharding.on_automatic_axes(layers, (inputs,), specs)
@@ -65,8 +67,9 @@ def step(
     state: RnnState | None,
     resets: jax.Array | None,
 ) -> tuple[jax.Array, RnnState]:
-    """A network on a time-major sequence of one step."""
+    """Runs the network on one step, as a time-major sequence of length 1."""
     if state is not None and resets is not None:
+        # `Masks.resets` would not do: in a reverse network it acts after its step, not before.
         fresh = resets.astype(bool)[None, :, None]
         state = jax.tree.map(lambda part: jnp.where(fresh, 0, part), state)
     found = network(spec, implementation, Inputs(params, x[None], state, Masks(), None))
@@ -78,13 +81,15 @@ def _layers(
 ) -> Results:
     config, count, order = spec.config, len(spec.config.directions), spec.order
     spec = dataclasses.replace(spec, every_c=every_state and config.cell == "lstm")
-    dtype = checks.common_dtype(*(each.dtype for each in jax.tree.leaves(inputs[:2])))
+    dtype = checks.common_dtype(
+        *(each.dtype for each in jax.tree.leaves((inputs.params, inputs.x)))
+    )
     x, key = inputs.x.astype(dtype), inputs.dropout_key
     state = widened_state(spec, x, inputs.state)
     masks = inputs.masks.simplified(order, order.steps_and_rows(x)[0])
     factors = None
     if config.recurrent_dropout and key is not None:
-        # The masks between layers take the key's other folds.
+        # This folds 0 into the key. The dropout before each later layer folds in its number.
         rate = config.recurrent_dropout
         chosen = jax.random.bernoulli(jax.random.fold_in(key, 0), 1 - rate, state.h.shape)
         factors = _drop(rate, chosen, jnp.ones_like(state.h))
@@ -93,7 +98,7 @@ def _layers(
     for layer in range(config.num_layers):
         kept = None
         if layer and config.dropout and key is not None:
-            # Drawn time-major, so that the layout does not change the result.
+            # The mask is drawn time-major, so that `time_major` does not change the result.
             shape = order.swap(x).shape
             kept = order.swap(
                 jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - config.dropout, shape)
@@ -114,6 +119,7 @@ def _layers(
         x = outputs[0]
         finals.append(outputs[1 : 1 + len(args.state)])
         if every_state:
+            # Every step's `h` is `y` itself, and `outputs[3]` is every step's `c`.
             sequences.append([jnp.stack(jnp.split(each, count, -1)) for each in (x, *outputs[3:])])
     states = joined_state(sequences, dtype, inputs.state) if every_state else None
     return Results(x, joined_state(finals, dtype, inputs.state), states, tuple(records))
@@ -128,19 +134,24 @@ def widened_state(spec: LayerSpec, x: jax.Array, state: RnnState | None) -> RnnS
     """The state as the layers carry it: float32 or wider, and zero if none was given."""
     wide, descriptors = checks.accumulator_dtype(x.dtype), describe(spec, x)
     if state is None:
-        shapes = RnnState(descriptors.hx_desc, descriptors.cx_desc)  # type: ignore[arg-type]
-        return jax.tree.map(lambda each: jnp.zeros(each.shape, wide), shapes)
-    return jax.tree.map(lambda part: part.astype(wide), state)
+        h, c = descriptors.hx_desc, descriptors.cx_desc
+        return RnnState(jnp.zeros(h.shape, wide), None if c is None else jnp.zeros(c.shape, wide))
+    return RnnState(state.h.astype(wide), None if state.c is None else state.c.astype(wide))
 
 
 def joined_state(
     layers: Sequence[Sequence[jax.Array]], dtype: DTypeLike, given: RnnState | None
 ) -> RnnState:
-    """One state from each layer's, in the dtypes of the one given, so that it can be a carry."""
+    """Joins the layers' states into one.
+
+    It has the dtypes of the `given` state, so that it can be the carry of a loop. If none was
+    given, `h` has `dtype`.
+    """
     state = RnnState(*map(jnp.concatenate, zip(*layers, strict=True)))
     if given is None:
         return state._replace(h=state.h.astype(dtype))
-    return jax.tree.map(lambda part, like: part.astype(like.dtype), state, given)
+    typed: RnnState = jax.tree.map(lambda part, like: part.astype(like.dtype), state, given)
+    return typed
 
 
 def drop(spec: LayerSpec, kept: jax.Array | None, x: jax.Array) -> jax.Array:
@@ -152,19 +163,31 @@ def _drop(rate: float, kept: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.where(kept, x / (1 - rate) if rate < 1 else x, 0)
 
 
-def result_specs(spec: LayerSpec, rows: Any) -> tuple[PartitionSpec, PartitionSpec]:
+def result_specs(spec: LayerSpec, rows: MeshAxes) -> tuple[PartitionSpec, PartitionSpec]:
     """The shardings of a sequence and of a state, with the batch over the mesh axes `rows`."""
     state = PartitionSpec(None, rows)
     return state if spec.time_major else PartitionSpec(rows), state
 
 
-def record_specs(spec: LayerSpec, params: Params, rows: Any) -> tuple[Any, ...]:
-    """The shardings of each layer's `Record`."""
+def step_order_spec(rows: MeshAxes) -> PartitionSpec:
+    """The sharding of an array in step order, `[T, D, B, ...]`."""
+    return PartitionSpec(None, None, rows)
+
+
+def param_specs(params: Params) -> Params:
+    """The parameter tree, with each array's own sharding in its place."""
+    specs: Params = jax.tree.map(lambda each: PartitionSpec(*sharding.axes_of(each)), params)
+    return specs
+
+
+def _record_specs(spec: LayerSpec, params: Params, rows: MeshAxes) -> tuple[Record, ...]:
+    """Each layer's `Record`, with shardings in place of its arrays."""
     sequence, state = result_specs(spec, rows)
-    steps: Any = PartitionSpec(None, None, rows)
-    specs = jax.tree.map(lambda each: PartitionSpec(*sharding.axes_of(each)), params)
-    fields: Any = (state, state, Masks._make([PartitionSpec(rows), sequence, sequence]), state)
-    return tuple(
-        Record(LayerArgs(sequence, layer_weights(spec, specs, layer), *fields), sequence, steps)  # type: ignore[arg-type]
-        for layer in range(spec.config.num_layers)
-    )
+    masks, specs = Masks._make([PartitionSpec(rows), sequence, sequence]), param_specs(params)
+
+    def record(layer: int) -> Record:
+        weights = layer_weights(spec, specs, layer)
+        args = LayerArgs._make([sequence, weights, state, state, masks, state])
+        return Record._make([args, sequence, step_order_spec(rows), (), ()])
+
+    return tuple(map(record, range(spec.config.num_layers)))

@@ -1,8 +1,8 @@
 """One layer with all its directions: the unit that implementations compute.
 
 Shape letters: T steps, B rows, I inputs, H hidden units, P the size of `h`, G gates and
-D directions. Arrays that only the passes exchange are in step order (see steps.py). Their values
-at skipped steps are unspecified.
+D directions. The arrays that one pass leaves for another, which users never see, are in step order
+(see steps.py). Their values at skipped steps are unspecified.
 """
 
 import dataclasses
@@ -42,7 +42,7 @@ class LayerArgs(NamedTuple):
     h: jax.Array  # [D, B, P], float32 or wider
     c: jax.Array | None  # [D, B, H], float32 or wider
     masks: Masks
-    dropout: jax.Array | None = None  # like h: the factors of h in the recurrent product
+    dropout: jax.Array | None = None  # like h: what recurrent dropout multiplies h by in `h R`
 
     @property
     def state(self) -> tuple[jax.Array, ...]:
@@ -53,6 +53,7 @@ class LayerArgs(NamedTuple):
 class Saved(NamedTuple):
     """What the forward pass leaves for the backward pass."""
 
-    # Half precision would round a forget gate near 1, and with it every long gradient.
-    gates: jax.Array  # [T, D, B, n * H] in the state's dtype: the n values that the cell keeps
+    # The gates are not kept in half precision. That would round a forget gate near 1, and the
+    # error would compound in every gradient that crosses many steps.
+    gates: jax.Array  # [T, D, B, n * H] in the state's dtype: the n values that cells.py keeps
     h: jax.Array  # [T, D, B, P] in the dtype of x: the h that each step read

@@ -2,17 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._src import checks
 from jaxops._src.backend import dispatch, sharding
-from jaxops._src.rnn import op, run
+from jaxops._src.backend.op import Arrays
+from jaxops._src.rnn import halves, run
 from jaxops._src.rnn.arguments import (
-    RnnState,
     check_inputs,
     check_shape,
     check_spec,
@@ -20,8 +19,9 @@ from jaxops._src.rnn.arguments import (
     describe,
 )
 from jaxops._src.rnn.config import RnnConfig, check_config
-from jaxops._src.rnn.params import Params, check_params
+from jaxops._src.rnn.params import Params, Weights, check_params
 from jaxops._src.rnn.spec import LayerSpec
+from jaxops._src.rnn.state import RnnState
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +32,11 @@ class Reserve:
     records: tuple[run.Record, ...]
     spec: LayerSpec = dataclasses.field(metadata={"static": True})
     implementation: str | None = dataclasses.field(metadata={"static": True})
+
+
+# The gradients of `x` and of the first state, and then for each layer what its `Record` gains:
+# the cotangents of its `y` and of its final state, and its deltas.
+_DataGradients = tuple[jax.Array, RnnState, list[tuple[jax.Array, Arrays, Arrays]]]
 
 
 def rnn_forward(
@@ -128,7 +133,8 @@ def rnn_backward_weights(config: RnnConfig, reserve: Reserve) -> Params:
         raise ValueError(
             "reserve is straight from rnn_forward; pass the one that rnn_backward_data returns"
         )
-    return _backward_weights(reserve)
+    gradients: Params = _backward_weights(reserve)
+    return gradients
 
 
 def _check_reserve(config: RnnConfig, reserve: object) -> None:
@@ -142,23 +148,28 @@ def _check_reserve(config: RnnConfig, reserve: object) -> None:
 
 
 @jax.jit
-def _backward_data(params: Params, reserve: Reserve, dy: jax.Array, dstate: Any) -> Any:
+def _backward_data(
+    params: Params, reserve: Reserve, dy: jax.Array, dstate: RnnState | None
+) -> _DataGradients:
+    """Takes `dy` down through the layers, from the last to the first."""
     spec, count = reserve.spec, len(reserve.spec.config.directions)
 
-    def layers(params: Params, records: Any, dy: jax.Array, given: Any) -> Any:
+    def layers(
+        params: Params, records: Sequence[run.Record], dy: jax.Array, given: RnnState | None
+    ) -> _DataGradients:
         x = records[0].args.x
         dy, dstate = dy.astype(x.dtype), run.widened_state(spec, x, given)
-        dfirsts: list[Any] = []
-        found: list[Any] = []
+        dfirsts: list[list[jax.Array]] = []
+        found: list[tuple[jax.Array, Arrays, Arrays]] = []
         for layer, record in reversed(list(enumerate(records))):
             dlast = tuple(
                 part[layer * count : (layer + 1) * count] for part in jax.tree.leaves(dstate)
             )
             args = record.args._replace(weights=run.layer_weights(spec, params, layer))
             (dx, *dfirst), deltas = dispatch.apply_saving(
-                op.BACKWARD_DATA,
+                halves.BACKWARD_DATA,
                 spec,
-                op.BackwardArgs(args, (dy, *dlast), record.saved),
+                halves.BackwardArgs(args, (dy, *dlast), record.saved),
                 reserve.implementation,
             )
             dfirsts.insert(0, dfirst)
@@ -168,7 +179,7 @@ def _backward_data(params: Params, reserve: Reserve, dy: jax.Array, dstate: Any)
 
     rows = sharding.axes_of(reserve.records[0].args.x)[spec.order.batch_axis]
     sequence, state = run.result_specs(spec, rows)
-    per_layer = [(sequence, state, PartitionSpec(None, None, rows))] * len(reserve.records)
+    per_layer = [(sequence, state, run.step_order_spec(rows))] * len(reserve.records)
     arguments = (params, reserve.records, dy, dstate)
     return sharding.on_automatic_axes(layers, arguments, (sequence, state, per_layer))
 
@@ -177,18 +188,23 @@ def _backward_data(params: Params, reserve: Reserve, dy: jax.Array, dstate: Any)
 def _backward_weights(reserve: Reserve) -> Params:
     spec = reserve.spec
 
-    def per_layer(fun: Any, records: Any) -> Params:
+    def per_layer(
+        fun: Callable[[run.Record], Sequence[Weights]], records: Sequence[run.Record]
+    ) -> Params:
+        """A parameter tree, in which `fun` gives each layer's directions."""
         return {
             f"layer_{layer}": dict(zip(spec.config.directions, fun(record), strict=True))
             for layer, record in enumerate(records)
         }
 
-    def gradients(record: run.Record) -> Any:
-        args = op.BackwardArgs(record.args, record.cotangents, record.saved, record.deltas)
-        flat = dispatch.apply(op.BACKWARD_WEIGHTS, spec, args, reserve.implementation)
-        return jax.tree.unflatten(jax.tree.structure(record.args.weights), flat)
+    def gradients(record: run.Record) -> Sequence[Weights]:
+        args = halves.BackwardArgs(record.args, record.cotangents, record.saved, record.deltas)
+        flat = dispatch.apply(halves.BACKWARD_WEIGHTS, spec, args, reserve.implementation)
+        nested: Sequence[Weights] = jax.tree.unflatten(
+            jax.tree.structure(record.args.weights), flat
+        )
+        return nested
 
     params = per_layer(lambda record: record.args.weights, reserve.records)
-    specs = jax.tree.map(lambda each: PartitionSpec(*sharding.axes_of(each)), params)
     layers = functools.partial(per_layer, gradients)
-    return sharding.on_automatic_axes(layers, (reserve.records,), specs)
+    return sharding.on_automatic_axes(layers, (reserve.records,), run.param_specs(params))

@@ -1,4 +1,7 @@
-"""`RnnState`. The first release's pickles look for it in arguments.py, which must import it."""
+"""`RnnState`: what a recurrent network carries from one step to the next.
+
+Pickles from the first release look for the class in arguments.py, so that must go on importing it.
+"""
 
 from typing import NamedTuple
 

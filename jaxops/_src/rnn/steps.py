@@ -1,7 +1,10 @@
 """The order in which a layer takes its steps, and which of them count.
 
-Arrays that only the passes exchange are `[T, D, B, ...]` in *step order*: a reverse direction has
-its time axis flipped, so that every direction starts at index 0.
+The arrays that one pass leaves for another are `[T, D, B, ...]` in *step order*: a reverse
+direction has its time axis flipped, so that every direction starts at index 0.
+
+A step is *live* for a row unless `lengths` or `mask` skips it. It is *fresh* if `resets` zeroes the
+row's state just before it.
 """
 
 import dataclasses
@@ -22,19 +25,19 @@ class Order:
 
     @property
     def batch_axis(self) -> int:
-        """Where `x`, `y` and `resets` have B."""
+        """The axis of the rows in `x`, `y`, `mask` and `resets`."""
         return int(self.time_major)
 
     def steps_and_rows(self, x: jax.Array | jax.ShapeDtypeStruct) -> tuple[int, int]:
-        """T and B."""
+        """The sizes T and B of a sequence in the caller's layout."""
         return x.shape[1 - self.batch_axis], x.shape[self.batch_axis]
 
     def swap(self, array: jax.Array) -> jax.Array:
-        """From the caller's layout to time-major, or back."""
+        """Converts from the caller's layout to time-major, or back."""
         return array if self.time_major else array.swapaxes(0, 1)
 
     def to_steps(self, arrays: Sequence[jax.Array]) -> jax.Array:
-        """From a time-major array for each direction to one in step order."""
+        """Stacks a time-major array for each direction into one array in step order."""
         pairs = zip(arrays, self.reverse, strict=True)
         return jnp.stack([array[::-1] if reverse else array for array, reverse in pairs], 1)
 
@@ -51,7 +54,7 @@ class Masks(NamedTuple):
     resets: jax.Array | None = None  # bool, laid out like x
 
     def simplified(self, order: Order, steps: int) -> "Masks":
-        """From what a user may give to what the fields' comments promise."""
+        """Converts what a user may give to the form that the comments on the fields describe."""
         mask, resets = (None if each is None else each.astype(bool) for each in self[1:])
         if self.lengths is None:
             return Masks(None, mask, resets)
@@ -74,23 +77,27 @@ class Masks(NamedTuple):
         return None if self.mask is None else order.swap(self.mask)[..., None]
 
     def in_steps(self, order: Order, steps: int) -> "Flags":
-        """The same, for the time loop."""
+        """Which steps are live and which are fresh, in the order that the time loop takes them."""
         live, fresh = self.live(order, steps), None
         if self.resets is not None:
-            ahead = order.swap(self.resets)[..., None]
-            ahead = later = ahead if live is None else ahead & live
+            # Going forwards, the reset at time t comes just before step t.
+            forwards = order.swap(self.resets)[..., None]
+            forwards = forwards if live is None else forwards & live
+            # Going backwards, step t is fresh if the first live time after t has a reset. Only a
+            # mask can leave gaps, so without one that time is t + 1.
+            upcoming = forwards
             if self.mask is not None and any(order.reverse):
-                # The reset of the first live time from t on: the low bit of the least code.
+                # Each live time t gets the code 2 t + reset. The least code from t on belongs to
+                # the first live time, and its low bit is that time's reset.
                 codes = jnp.where(
                     order.swap(self.mask)[..., None],
-                    2 * _times(steps) + ahead.astype(jnp.int32),
+                    2 * _times(steps) + forwards.astype(jnp.int32),
                     2 * steps,
                 )
-                later = lax.cummin(codes, reverse=True) % 2 == 1
-            # Going backwards, a reset comes just before the live step that precedes it in time.
-            behind = jnp.concatenate([later[1:], jnp.zeros_like(later[:1])])
-            behind = behind if live is None else behind & live
-            fresh = order.to_steps([behind if reverse else ahead for reverse in order.reverse])
+                upcoming = lax.cummin(codes, reverse=True) % 2 == 1
+            backwards = jnp.concatenate([upcoming[1:], jnp.zeros_like(upcoming[:1])])
+            backwards = backwards if live is None else backwards & live
+            fresh = order.to_steps([backwards if flip else forwards for flip in order.reverse])
         return Flags(None if live is None else order.to_steps([live] * len(order.reverse)), fresh)
 
 
@@ -102,7 +109,7 @@ class Flags(NamedTuple):
 
 
 def only(live: jax.Array | None, array: jax.Array) -> jax.Array:
-    """Zeros where `live` is false, whatever was there."""
+    """The array with zeros where `live` is false. Unlike a product, this removes NaNs too."""
     return array if live is None else jnp.where(live, array, 0)
 
 

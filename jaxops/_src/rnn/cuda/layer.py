@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
-from jaxops._src.cuda.kernel import lacks_dtype
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.config import GATES, RnnConfig
 from jaxops._src.rnn.cuda.recurrence import FLOAT32, Cell, Gradients, Recurrence, is_exact
@@ -24,23 +23,17 @@ def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
         return "proj_size"
     if not spec.config.reset_after:
         return "reset_after=False"
-    if (reason := lacks_dtype(args.x.dtype)) or target.gpu is None or args.x.size == 0:
-        return reason
-    return recurrence(spec, args, saving=True).lacks(target.gpu)
+    return recurrence(spec, args, saving=True).lacks(target)
 
 
 def slower(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
-    """Whether the cost model prefers a scan for the forward pass."""
-    assert target.gpu
-    if args.x.size == 0:
-        return "there is nothing to compute"
-    return recurrence(spec, args, saving=True).forward_sweep(True).slower(target.gpu)
+    """Objects if the cost model prefers a scan for the forward pass."""
+    return recurrence(spec, args, saving=True).slower(target)
 
 
 def slower_backward(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
-    """The same for the backward pass, whose vectors are longer."""
-    assert target.gpu
-    return recurrence(spec, args, saving=True).backward_sweep().slower(target.gpu)
+    """Objects if the cost model prefers a scan for the backward pass."""
+    return recurrence(spec, args, saving=True).slower_backward(target)
 
 
 def recurrence(spec: LayerSpec, args: LayerArgs, saving: bool) -> Recurrence:
@@ -50,7 +43,11 @@ def recurrence(spec: LayerSpec, args: LayerArgs, saving: bool) -> Recurrence:
     sizes = *spec.order.steps_and_rows(args.x), config.hidden_size
     frame = Frame(config.cell, spec.order, *sizes, dtype, is_exact(dtype, spec.precision))
     kept = Stream(FLOAT32, cells.KEPT[config.cell], in_step_order=True)
-    read, dcs = Stream(dtype, 1, in_step_order=True), Stream(FLOAT32, 1)
+    recalled = [kept]
+    if gru:  # Its gradient also needs the h that each step read.
+        recalled.append(Stream(dtype, 1, in_step_order=True))
+    if spec.every_c:  # This is the cotangent of every step's c.
+        recalled.append(Stream(FLOAT32, 1))
     peepholes, drops = 3 * config.peephole, args.dropout is not None
     cell = Cell(
         functools.partial(_step, config, saving),
@@ -60,12 +57,17 @@ def recurrence(spec: LayerSpec, args: LayerArgs, saving: bool) -> Recurrence:
         weights=peepholes + _has_candidate_bias(config) + drops,
         learned=peepholes,
         extras=(kept,) if saving else (),
-        recalled=(kept, *[read] * gru, *[dcs] * spec.every_c),
+        recalled=tuple(recalled),
         shares_deltas=not gru,
     )
     masks = args.masks
     return Recurrence(
-        frame, cell, masks.skips, masks.resets is not None, config.bias != "none", drops
+        frame,
+        cell,
+        masks.skips,
+        resets=masks.resets is not None,
+        biased=config.bias != "none",
+        drops=drops,
     )
 
 
@@ -73,7 +75,7 @@ def forward(
     spec: LayerSpec, target: Target, args: LayerArgs, wanted: LayerArgs | None
 ) -> tuple[Arrays, Arrays]:
     """The outputs, and a `Saved` if gradients are wanted."""
-    if args.x.size == 0:  # a grid cannot be empty, and there is nothing to compute
+    if args.x.size == 0:  # A grid cannot be empty, and there is nothing to compute.
         return hoisted.forward(scan, spec, target, args, wanted)
     saving = wanted is not None
     loop = recurrence(spec, args, saving)
@@ -95,7 +97,10 @@ def forward(
 def backward(
     spec: LayerSpec, target: Target, args: LayerArgs, saved: Saved, cotangents: Arrays
 ) -> tuple[Arrays, tuple[Weights, ...]]:
-    """The gradients of `(x, h)` or `(x, h, c)`, and of the weights."""
+    """The gradients of `(x, h)` or `(x, h, c)`, and of the weights.
+
+    Unlike `backward_data`, it leaves the deltas in the kernel's layout, which saves a copy.
+    """
     if args.x.size == 0:
         gradients, deltas = backward_data(spec, target, args, saved, cotangents)
         return gradients, hoisted.backward_weights(spec, target, args, saved, deltas)
@@ -146,9 +151,10 @@ def _backward(
     saved: Saved,
     cotangents: Arrays,
 ) -> tuple[jax.Array, Gradients]:
+    """Runs the backward kernel. Returns the gradient of `x`, and the kernel's own results."""
     dy, dstate = cotangents[0], cotangents[1 : 1 + len(args.state)]
     flags = args.masks.in_steps(spec.order, loop.frame.steps)
-    recalled = [*saved[: 1 + (spec.config.cell == "gru")], *cotangents[3:]]
+    recalled = [*(saved if spec.config.cell == "gru" else [saved.gates]), *cotangents[3:]]
     found = loop.backward(
         target, dy, _kernels(args), dstate, _cell_weights(spec, args), flags, recalled
     )
@@ -184,7 +190,10 @@ def _has_candidate_bias(config: RnnConfig) -> bool:
 
 
 def _cell_weights(spec: LayerSpec, args: LayerArgs) -> list[jax.Array]:
-    """The three peepholes or the bias of a GRU's b_n, each `[D, 1, H]`, and any dropout."""
+    """The `weights` of the `Cell`, which multiply or shift each hidden unit by itself.
+
+    They are the three peepholes or a GRU's `bR_n`, each `[D, 1, H]`, and then any dropout factors.
+    """
     found = []
     if spec.config.peephole:
         found += list(jnp.stack([each["peephole"] for each in args.weights], 1)[:, :, None])
@@ -197,6 +206,7 @@ def _cell_weights(spec: LayerSpec, args: LayerArgs) -> list[jax.Array]:
 def _step(
     config: RnnConfig, saving: bool, a: Scalars, b: Scalars, state: Scalars, weights: Scalars
 ) -> tuple[Scalars, Scalars]:
+    """`Cell.forward` for the built-in cells."""
     if config.cell == "lstm":
         *new, kept = cells.lstm(config, list(map(jnp.add, a, b)), state[1], weights)
     elif config.cell == "gru":
@@ -212,6 +222,7 @@ def _step(
 def _step_backward(
     config: RnnConfig, recalled: Scalars, dstate: Scalars, weights: Scalars
 ) -> Gradients:
+    """`Cell.backward` for the built-in cells."""
     zero = jnp.zeros_like(dstate[0])
     if config.cell == "gru":
         (dr, dz, da_n, db_n), dh = cells.gru_backward(recalled[:-1], recalled[-1], dstate[0])

@@ -1,5 +1,9 @@
 """How a pass is cut up for a GPU: the plans that fit it, and what each would cost.
 
+A *task* is a group of rows in one direction. A *team* of blocks takes a task through all its steps,
+and each block owns some of the hidden units. An *item* is a pair of units in one row, to which one
+thread applies the cell. cuda/kernels/rnn/sweep.cu describes a step.
+
 The costs are rough microseconds, for comparing plans with each other and with "xla". A step is a
 fixed latency, plus the block's read of its rows' vectors, its products, and its cells. The
 constants were fitted to a simpler kernel's times on an H200, and not yet to this one's:
@@ -36,22 +40,25 @@ _MOST_ITEMS = 2
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """The sizes of a pass. Each step multiplies `vector_parts * hidden` values per row by a
-    matrix, which gives `product_parts * hidden`."""
+    """The sizes of a pass.
+
+    Each step multiplies a vector of `vector_parts * hidden` values per row by a matrix, which
+    gives `product_parts * hidden` values.
+    """
 
     steps: int
     batch: int
     directions: int
     hidden: int  # a multiple of 8
     itemsize: int
-    exact: bool  # whether a float32 product takes three of TF32
+    exact: bool  # whether each float32 product is made of three TF32 products
     vector_parts: int
     product_parts: int
     item_registers: int  # what a thread holds between steps for each pair of units
 
     @property
     def words(self) -> int:
-        """In one row's vector."""
+        """The number of 32-bit words in one row's vector."""
         return self.vector_parts * self.hidden * self.itemsize // 4
 
 
@@ -61,66 +68,69 @@ class Plan:
 
     work: Work
     gpu: Gpu
-    units: int
-    rows: int
-    warps_across: int
-    warps_deep: int
+    units: int  # the hidden units that a block owns
+    rows: int  # the rows of a task
+    warps_across: int  # how many warps share out the columns of the product
+    warps_deep: int  # how many warps share out the length of the vector
 
     @property
     def blocks(self) -> int:
-        """In a team."""
+        """The number of blocks in a team."""
         return _cdiv(self.work.hidden, self.units)
 
     @property
     def tasks(self) -> int:
-        """Groups of rows, in each direction."""
+        """The number of groups of rows, counting each direction's separately."""
         return self.work.directions * _cdiv(self.work.batch, self.rows)
 
     @property
     def teams(self) -> int:
-        """Blocks that wait for each other must all run at once, each on its own processor."""
+        """The number of teams. If there are more tasks, each team takes several in turn.
+
+        Blocks that wait for each other must all run at once, so each needs its own processor.
+        """
         return min(self.tasks, self.gpu.processors // self.blocks)
 
     @property
     def threads(self) -> int:
-        """In a block."""
+        """The number of threads in a block."""
         return 32 * self.warps_across * self.warps_deep
 
     @property
     def tiles(self) -> int:
-        """For each warp."""
+        """The number of tiles of 16 columns that each warp computes."""
         return _cdiv(self.work.product_parts * self.units, 16 * self.warps_across)
 
     @property
     def chunks(self) -> int:
-        """For each warp."""
+        """The number of chunks of 16 words that each warp reads of a vector."""
         return _cdiv(self.work.words, 16 * self.warps_deep)
 
     @property
     def items(self) -> int:
-        """Pairs of units, for each thread."""
+        """The number of items that each thread takes in a step."""
         return _cdiv(self.rows * self.units // 2, self.threads)
 
     @property
     def row_tiles(self) -> int:
-        """A tensor core takes 8 rows at a time."""
+        """The number of tiles of 8 rows, which is how many a tensor core takes at a time."""
         return _cdiv(self.rows, 8)
 
     @property
     def shared_bytes(self) -> int:
-        """The biases, two sets of sums, and for a block that is alone two sets of vectors."""
+        """Room for the biases, two sets of sums and, in a team of one, two sets of vectors."""
         sums = self.warps_deep * (16 * self.tiles * self.warps_across + 4)
         vector = 16 * self.chunks * self.warps_deep + 16 if self.blocks == 1 else 0
         return 4 * (self.work.product_parts * self.units + 2 * self.rows * (sums + vector))
 
     @property
     def held_registers(self) -> int:
-        """A thread's weights. A tile of 8 columns or fewer takes half as many."""
+        """The registers that hold a thread's weights. Up to 8 columns take half as many."""
         return self.tiles * self.chunks * (4 if self.work.product_parts * self.units <= 8 else 8)
 
     @property
     def most_loads(self) -> int:
-        """How many runs of 16 bytes the registers that are left let a lane read at once."""
+        """How many 16-byte loads a thread can have under way, in the registers that are left."""
         totals = 4 * self.tiles * (2 if self.tiles < 3 else 1)
         taken = self.held_registers + totals + self.items * (self.work.item_registers + 6)
         free = _MOST_REGISTERS - _SPARE_REGISTERS - _EXACT_REGISTERS * self.work.exact - taken
@@ -130,12 +140,12 @@ class Plan:
 
     @property
     def row_tiles_at_once(self) -> int:
-        """Short vectors are read for several tiles of rows together."""
+        """How many tiles of rows are read together, which is several if the vectors are short."""
         return _even_share(self.row_tiles, max(self.most_loads // self.chunks, 1))
 
     @property
     def loads(self) -> int:
-        """The runs that a lane does read at once."""
+        """How many 16-byte loads a thread starts at once: an even share, up to `most_loads`."""
         return _even_share(self.row_tiles_at_once * self.chunks, self.most_loads)
 
     @property
@@ -146,7 +156,7 @@ class Plan:
 
     @property
     def microseconds(self) -> float:
-        """For the whole pass."""
+        """The estimated time of the whole pass."""
         work, warps, row_tiles = self.work, self.threads // 32, self.row_tiles
         runs = row_tiles * self.chunks
         step = _LATENCY_ALONE
@@ -173,7 +183,7 @@ def best(work: Work, gpu: Gpu) -> Plan | None:
 
 
 def candidates(work: Work, gpu: Gpu) -> Iterator[Plan]:
-    """The plans that fit, of those with no more units or rows than their count of blocks needs."""
+    """Yields the plans that fit. It tries only those that share units and rows out evenly."""
     counts = range(1, min(gpu.processors, work.hidden // 8) + 1)
     units = {8 * _cdiv(work.hidden, 8 * blocks) for blocks in counts}
     rows = {_even_share(work.batch, most) for most in range(1, 65)}
@@ -182,12 +192,12 @@ def candidates(work: Work, gpu: Gpu) -> Iterator[Plan]:
         for count in sorted(rows):
             plan = Plan(work, gpu, size, count, across, deep)
             if not plan.fits:
-                break  # more rows would not fit either
+                break  # More rows would not fit either.
             yield plan
 
 
 def xla_microseconds(work: Work, gpu: Gpu, backward: bool) -> float:
-    """For the same pass as a `lax.scan`, whose steps each take several launches."""
+    """The estimated time of the same pass as a `lax.scan`, which has several launches a step."""
     values = work.directions * work.batch * work.hidden
     gates = work.vector_parts * work.product_parts
     flops = 2 * values * gates * work.hidden * (4 if work.exact else 1)

@@ -1,4 +1,8 @@
-"""The two passes of any elementwise cell, with skipped steps and resets, as sweeps."""
+"""The forward and backward pass of any elementwise cell, each described as a `Sweep`.
+
+A `Cell` knows only its own arithmetic. This file adds skipped steps, resets and recurrent dropout.
+As in cells.py, `a` is a step's input term and `b` its recurrent term.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from jaxops._src.backend.op import Arrays
-from jaxops._src.backend.target import Gpu, Target
+from jaxops._src.backend.target import Target
+from jaxops._src.cuda.kernel import lacks_dtype
 from jaxops._src.rnn.cuda.sweep import Frame, Scalars, Stream, Sweep
 from jaxops._src.rnn.steps import Flags, cleared, held, only
 
@@ -18,7 +23,7 @@ FLOAT32 = np.dtype(np.float32)
 
 
 class Gradients(NamedTuple):
-    """Of a step's arguments: scalars from a cell, and whole arrays from `Recurrence.backward`."""
+    """The gradients of a step's arguments: scalars in a `Cell`, whole arrays in a `Recurrence`."""
 
     inputs: Scalars  # of a; empty if they are those of b
     products: Scalars  # of b
@@ -35,6 +40,12 @@ class Cell:
             of the streams `extras`.
         backward: `(recalled, dstate, weights) -> Gradients`, with an entry in `recalled` for each
             part of the streams `recalled`.
+        gates: The number of entries in `a`, and in `b`.
+        states: The number of entries in `state`. The first is h.
+        weights: The number of entries in `weights`.
+        learned: How many of the weights, counted from the first, get a gradient.
+        extras: What the forward pass writes at each step besides h.
+        recalled: What the backward pass reads at each step besides the cotangent of h.
         shares_deltas: Whether a and b have the same gradient.
     """
 
@@ -56,20 +67,24 @@ class Recurrence:
     frame: Frame
     cell: Cell
     skips: bool  # whether some steps may not be live
-    resets: bool
-    biased: bool  # whether a comes without its bias
+    resets: bool  # whether some steps may be fresh
+    biased: bool  # whether the kernel must add a bias to `a`
     drops: bool = False  # whether the last of the cell's weights multiplies the h in the product
 
     def forward_sweep(self, saving: bool) -> Sweep:
-        """Its vector is h. With `saving`, the h that each step read is kept."""
+        """The forward pass, in which the vector that the weights multiply is h.
+
+        With `saving`, the h that each step read is kept. That is the vector itself unless dropout
+        has changed it, in which case it is one more output.
+        """
         cell, dtype = self.cell, self.frame.dtype
         h_stream = Stream(dtype, 1, in_step_order=True)
 
         def step(b: Scalars, a: Scalars, carried: Scalars, flags: Scalars) -> Sequence[Scalars]:
-            live, ends = self._read(flags)
+            live, resets_after = self._read(flags)
             old, weights = carried[: cell.states], carried[cell.states :]
             new, extra = cell.forward(a, b, old, weights)
-            state = cleared(ends, held(live, new, old))
+            state = cleared(resets_after, held(live, new, old))
             read = old[:1] if saving and self.drops else ()
             return (
                 [self._dropped(weights, state[0])],
@@ -92,17 +107,21 @@ class Recurrence:
         )
 
     def backward_sweep(self) -> Sweep:
-        """Its vector is the gradient of b, so its product is part of the gradient of h."""
+        """The backward pass, whose vector is the gradient of `b`.
+
+        The product is then the part of h's gradient that passes through `b`. A step carries the
+        rest of the state's gradient, the weights, and the running totals of their gradients.
+        """
         cell, dtype = self.cell, self.frame.dtype
 
         def step(
             product: Scalars, inputs: Scalars, carried: Scalars, flags: Scalars
         ) -> Sequence[Scalars]:
-            live, ends = self._read(flags)
+            live, resets_after = self._read(flags)
             (dy, *recalled), (dh, *dothers) = inputs, carried[: cell.states]
             weights = carried[cell.states :][: cell.weights]
             totals = carried[cell.states + cell.weights :]
-            dstate = cleared(ends, (dh + self._dropped(weights, product[0]), *dothers))
+            dstate = cleared(resets_after, (dh + self._dropped(weights, product[0]), *dothers))
             found = cell.backward(recalled, (dstate[0] + dy, *dstate[1:]), weights)
             da, db, dweights = (
                 [only(live, each) for each in part]
@@ -124,9 +143,24 @@ class Recurrence:
             keep_vectors=True,
         )
 
-    def lacks(self, gpu: Gpu) -> str | None:
-        """Objects if either pass has no plan."""
-        return self.forward_sweep(True).lacks(gpu) or self.backward_sweep().lacks(gpu)
+    def lacks(self, target: Target) -> str | None:
+        """Objects to the dtype, or if either pass has no plan on this GPU."""
+        gpu, reason = target.gpu, lacks_dtype(self.frame.dtype)
+        if reason or gpu is None or self.frame.is_empty:
+            return reason
+        return self.forward_sweep(saving=True).lacks(gpu) or self.backward_sweep().lacks(gpu)
+
+    def slower(self, target: Target) -> str | None:
+        """Objects if the cost model prefers a scan for the forward pass."""
+        assert target.gpu
+        if self.frame.is_empty:
+            return "there is nothing to compute"
+        return self.forward_sweep(saving=True).slower(target.gpu)
+
+    def slower_backward(self, target: Target) -> str | None:
+        """The same for the backward pass, whose vectors are longer."""
+        assert target.gpu
+        return self.backward_sweep().slower(target.gpu)
 
     def forward(
         self,
@@ -144,6 +178,7 @@ class Recurrence:
         `a` and y are laid out like x, `bias` is `[D, G * H]`, `kernel` is `[D, H, G * H]`, and
         the parts of `state` are `[D, B, H]`, to which the `weights` broadcast.
         """
+        # The kernel applies a reset at the end of the step before, so the first is done here.
         state = cleared(None if flags.fresh is None else flags.fresh[0], state)
         first = [*state, *_spread(weights, state[0]), self._dropped(weights, state[0])]
         read, (y, *extras), last = self.forward_sweep(saving).run(
@@ -162,8 +197,11 @@ class Recurrence:
         flags: Flags,
         recalled: Scalars,
     ) -> Gradients:
-        """The gradients of a and b as one array each, which are 0 at skipped steps, and those of
-        the first state and the weights, `[D, B, H]`."""
+        """Runs the backward pass. `recalled` has an array for each stream of `Cell.recalled`.
+
+        The gradients of `a` and `b` are one array each, and are 0 at skipped steps. Those of the
+        first state and of the weights are `[D, B, H]`.
+        """
         cell, order = self.cell, self.frame.order
         zeros = [jnp.zeros_like(dstate[0])] * cell.learned
         first = [*dstate, *_spread(weights, dstate[0]), *zeros]
@@ -173,8 +211,9 @@ class Recurrence:
         assert db is not None
         # The first step's product is left to XLA, which drops it if the state needs no gradient.
         in_time = jnp.split(order.swap(db), len(order.reverse), -1)
-        ends = [each[-reverse] for each, reverse in zip(in_time, order.reverse, strict=True)]
-        product = self.product(target, "dbg,dhg->dbh", jnp.stack(ends), kernel, FLOAT32)
+        pairs = zip(in_time, order.reverse, strict=True)
+        starts = [each[-1 if reverse else 0] for each, reverse in pairs]
+        product = self.product(target, "dbg,dhg->dbh", jnp.stack(starts), kernel, FLOAT32)
         dh = last[0] + self._dropped(weights, product)
         dfirst = cleared(
             None if flags.fresh is None else flags.fresh[0], (dh, *last[1 : cell.states])
@@ -184,9 +223,9 @@ class Recurrence:
     def kernel_gradient(
         self, target: Target, read: jax.Array, db: jax.Array, flags: Flags
     ) -> jax.Array:
-        """`[D, H, G * H]`, from the h that each step read and the gradient of b."""
+        """The recurrent kernel's gradient, `[D, H, G * H]`, from the h that each step `read`."""
         order = self.frame.order
-        # Moving the narrow array to the layout of the wide one costs least.
+        # `read` is in step order and `db` is laid out like x. `read` is smaller, so it is moved.
         h = order.swap(jnp.stack(order.from_steps(only(flags.live, read)), 2))
         return self.product(target, "mndh,mndg->dhg", h, db.reshape(*h.shape[:3], -1), FLOAT32)
 
@@ -211,7 +250,11 @@ class Recurrence:
 
 
 def is_exact(dtype: np.dtype, precision: lax.Precision | None) -> bool:
-    """Whether TF32 will not do. A default that names a dot algorithm is taken to say so."""
+    """Whether float32 products must keep all their bits, which rules out plain TF32.
+
+    If `jax.default_matmul_precision` names a dot algorithm, which the kernel cannot follow, the
+    exact product is the safe choice.
+    """
     named = precision is None and jax.default_matmul_precision.value is not None
     return dtype == FLOAT32 and (precision == lax.Precision.HIGHEST or named)
 
@@ -221,7 +264,7 @@ def _spread(weights: Scalars, like: jax.Array) -> list[jax.Array]:
 
 
 def _bits(flags: Flags) -> jax.Array | None:
-    """Bit 0 says that a step is live, and bit 1 that the next one is fresh."""
+    """Packs the flags for the kernel: bit 0 if a step is live, bit 1 if the next one is fresh."""
     bits = [] if flags.live is None else [flags.live[..., 0].astype(jnp.int32)]
     if flags.fresh is not None:
         bits.append(

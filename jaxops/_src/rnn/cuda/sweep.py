@@ -42,8 +42,13 @@ class Frame:
     dtype: np.dtype  # of the products' operands
     exact: bool  # whether float32 products must keep all their bits
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the call has no steps or no rows."""
+        return 0 in (self.steps, self.batch)
+
     def shape_of(self, stream: Stream, width: int) -> tuple[int, ...]:
-        """Of a stream with so many units in each part."""
+        """The shape of a stream that has `width` hidden units in each part."""
         directions, last = len(self.order.reverse), stream.parts * width
         if stream.in_step_order:
             return self.steps, directions, self.batch, last
@@ -53,12 +58,21 @@ class Frame:
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """A pass. At each step, the last step's vector is multiplied by the weights, and then
+    """One pass. At each step, the weights multiply the *vector* of the step before, and then
 
         vector, outputs, carried = step(products, inputs, carried, flags)
 
     runs for each row and unit, on tuples of float32 scalars. `inputs` and `outputs` have an entry
     for each part of their streams, and a flag is 0 or 1.
+
+    Attributes:
+        backward: Whether the last step is taken first.
+        products: How many values the product has for each unit.
+        carried: How many values each unit carries from step to step, in registers.
+        flags: How many flags each step has.
+        keep_vectors: Whether the caller wants every step's vector back.
+        biased: Whether the kernel adds a bias to the first input stream. XLA would add it in a
+            separate pass over that array, which is the largest.
     """
 
     frame: Frame
@@ -70,13 +84,15 @@ class Sweep:
     flags: int
     vectors: Stream
     outputs: tuple[Stream, ...]
-    keep_vectors: bool  # whether the caller wants them too
-    biased: bool = False  # XLA would add a bias in a pass of its own over the largest array
+    keep_vectors: bool
+    biased: bool = False
 
     @property
     def work(self) -> plan.Work:
         """What the choice of plan depends on."""
         frame = self.frame
+        # A thread takes two units at a time. For each such pair, its registers hold the inputs,
+        # a 64-bit address in each stream, the carried values and the flags.
         words = sum(each.parts * each.dtype.itemsize // 2 for each in self.inputs)
         addresses = 2 * (len(self.inputs) + 1 + len(self.outputs))
         return plan.Work(
@@ -154,13 +170,14 @@ class Sweep:
             target: With a GPU that has a plan.
             weights: `[D, products * H, vectors.parts * H]`.
             first: What is carried into the first step, each `[D, B, H]` in float32. A forward pass
-                adds its first vector.
+                has one more entry, which is its first vector.
             flags: int32 `[T, D, B]` in step order, with a bit for each flag.
             inputs: An array for each input stream.
             bias: If the sweep is `biased`, float32 `[D, products * H]` to add to the first stream.
         """
         assert target.gpu
         frame, kernel = self.frame, self.kernel(target.gpu)
+        # Threads take units in pairs, and read vectors in runs of 16 bytes, hence the two paddings.
         hidden, even, padded = frame.hidden, round_up(frame.hidden, 2), self.work.hidden
         weights = resize(resize(weights.astype(frame.dtype), -2, hidden, even), -1, hidden, padded)
         start = resize(jnp.stack(first), -1, hidden, even)
@@ -179,6 +196,7 @@ class Sweep:
                 *inputs,
             ],
             [
+                # The blocks of a team exchange the vectors through this array.
                 vectors if kernel.together or self.keep_vectors else None,
                 *(jax.ShapeDtypeStruct(frame.shape_of(s, even), s.dtype) for s in self.outputs),
                 jax.ShapeDtypeStruct((self.carried, *start.shape[1:]), jnp.float32),

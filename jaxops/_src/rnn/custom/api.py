@@ -81,7 +81,8 @@ def scan_cell(
     masks = check_masks(order, "inputs", x, lengths, mask, resets)
     dtype = checks.common_dtype(x.dtype, kernel.dtype)
     wide, rows = checks.accumulator_dtype(dtype), sharding.axes_of(x)[order.batch_axis]
-    # A loop's state must have one type throughout, so it takes that of the rows now.
+    # A loop's state must keep one type, and the type includes how the array is sharded and which
+    # axes of a `shard_map` it varies over. So the state starts with the type that a step gives it.
     first = tuple(_placed(each.astype(wide), x, rows, None) for each in given)
     kernel = _placed(kernel.astype(dtype), kernel, None, None)
     weights = jax.tree.map(lambda leaf: _widened(leaf, wide), weights)
@@ -90,7 +91,7 @@ def scan_cell(
         (x.astype(dtype), kernel, first, masks, arrays)
     )
 
-    like_state = getattr(state, "_make", tuple)  # a named tuple keeps its type
+    like_state = getattr(state, "_make", tuple)  # A named tuple keeps its type.
 
     def step(a: Arrays, b: Arrays, old: Arrays) -> Arrays:
         return _check_result(cell(a, b, like_state(old), weights), old)
@@ -133,6 +134,7 @@ def _check_arrays(
 
 
 def _check_result(new: object, state: Arrays) -> Arrays:
+    """Checks what the cell returned, and gives it the type of the old state."""
     shapes = [each.shape for each in state]
     parts = new if isinstance(new, tuple | list) else ()
     got = "one array; return (h,)" if isinstance(new, jax.Array) else jax.tree.map(jnp.shape, new)
@@ -148,17 +150,17 @@ def _check_result(new: object, state: Arrays) -> Arrays:
 
 
 def _widened(leaf: object, wide: np.dtype) -> object:
-    """Floats become arrays, so that a new value compiles nothing. Flags stay as they are."""
+    """Makes a float an array, so that a new value is not compiled again. Other leaves stay."""
     if not isinstance(leaf, float | np.floating | np.ndarray | jax.Array):
         return leaf
     array = jnp.asarray(leaf)
     return array.astype(wide) if jnp.issubdtype(array.dtype, jnp.floating) else array
 
 
-def _placed(array: jax.Array, like: jax.Array, *axes: object) -> jax.Array:
+def _placed(array: jax.Array, like: jax.Array, *axes: sharding.MeshAxes) -> jax.Array:
     """Reshards to these explicit axes, if `like` is sharded over any."""
     if not any(sharding.axes_of(like)):
         return array
-    return jax.sharding.reshard(
-        array, NamedSharding(jax.typeof(like).sharding.mesh, PartitionSpec(*axes))
-    )
+    placement = NamedSharding(jax.typeof(like).sharding.mesh, PartitionSpec(*axes))
+    placed: jax.Array = jax.sharding.reshard(array, placement)
+    return placed

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
-from jaxops._src.cuda.kernel import lacks_dtype
 from jaxops._src.rnn.cuda.recurrence import FLOAT32, Cell, Gradients, Recurrence, is_exact
 from jaxops._src.rnn.cuda.sweep import Frame, Scalars, Stream
 from jaxops._src.rnn.custom import xla
@@ -16,35 +15,25 @@ from jaxops._src.rnn.custom.spec import CellArgs, CellSpec, Saved
 
 def lacks(spec: CellSpec, target: Target, args: CellArgs) -> str | None:
     """Objects to a dtype, or to weights that the chip cannot hold."""
-    if (reason := lacks_dtype(args.inputs.dtype)) or target.gpu is None or args.inputs.size == 0:
-        return reason
-    return recurrence(spec, args).lacks(target.gpu)
+    return recurrence(spec, args).lacks(target)
 
 
 def slower(spec: CellSpec, target: Target, args: CellArgs) -> str | None:
-    """Whether the cost model prefers a scan for the forward pass."""
-    assert target.gpu
-    if args.inputs.size == 0:
-        return "there is nothing to compute"
-    return recurrence(spec, args).forward_sweep(True).slower(target.gpu)
+    """Objects if the cost model prefers a scan for the forward pass."""
+    return recurrence(spec, args).slower(target)
 
 
 def slower_backward(spec: CellSpec, target: Target, args: CellArgs) -> str | None:
-    """The same for the backward pass."""
-    assert target.gpu
-    return recurrence(spec, args).backward_sweep().slower(target.gpu)
+    """Objects if the cost model prefers a scan for the backward pass."""
+    return recurrence(spec, args).slower_backward(target)
 
 
 def recurrence(
     spec: CellSpec, args: CellArgs, saving: bool = True, learning: bool = True
 ) -> Recurrence:
     """Describes the call to the kernel. `learning` says whether the weights need gradients."""
-    gates, states, dtype, adds = (
-        spec.cell.gates,
-        spec.cell.states,
-        args.inputs.dtype,
-        spec.only_adds,
-    )
+    gates, states = spec.cell.gates, spec.cell.states
+    dtype, adds = args.inputs.dtype, spec.only_adds
 
     def step(a: Scalars, b: Scalars, state: Scalars, weights: Scalars) -> tuple[Scalars, Scalars]:
         terms = list(map(jnp.add, a, b)) if adds else b
@@ -52,10 +41,12 @@ def recurrence(
 
     def step_backward(recalled: Scalars, dstate: Scalars, weights: Scalars) -> Gradients:
         b, state = recalled[:gates], recalled[gates : gates + states]
+        # If the cell only adds `a` to `b`, their sum was saved as `b`, so zeros stand in for `a`.
         a = [jnp.zeros_like(b[0])] * gates if adds else recalled[gates + states :]
         da, db, dold, dweights = spec.step_backward(a, b, state, weights, dstate)
         return Gradients(() if adds else da, db, dold, dweights if learning else ())
 
+    # The backward pass recalls a `Saved`, and then the inputs unless the terms include them.
     h = Stream(dtype, 1, in_step_order=True)
     terms = [h] * gates
     others = [Stream(FLOAT32, 1, in_step_order=True)] * (states - 1)
@@ -65,9 +56,9 @@ def recurrence(
         gates=gates,
         states=states,
         weights=len(args.weights),
-        learned=len(args.weights) * learning,
+        learned=len(args.weights) if learning else 0,
         extras=(*terms, *others) if saving else (),
-        recalled=(*terms, h, *others, *[Stream(dtype, gates)] * (not adds)),
+        recalled=(*terms, h, *others, *([] if adds else [Stream(dtype, gates)])),
         shares_deltas=adds,
     )
     sizes = *spec.order.steps_and_rows(args.inputs), args.kernel.shape[0]
@@ -79,7 +70,7 @@ def forward(
     spec: CellSpec, target: Target, args: CellArgs, saving: bool
 ) -> tuple[Arrays, Saved | None]:
     """As `xla.forward`."""
-    if args.inputs.size == 0:  # a grid cannot be empty, and there is nothing to compute
+    if args.inputs.size == 0:  # A grid cannot be empty, and there is nothing to compute.
         return xla.forward(spec, target, args, saving)
     loop = recurrence(spec, args, saving)
     flags = args.masks.in_steps(spec.order, loop.frame.steps)
@@ -106,7 +97,7 @@ def backward(
         return xla.backward(spec, target, args, learning, saved, cotangents)
     loop = recurrence(spec, args, learning=learning)
     flags = args.masks.in_steps(spec.order, loop.frame.steps)
-    recalled = [*saved.terms, *saved.state, *[args.inputs] * (not spec.only_adds)]
+    recalled = [*saved.terms, *saved.state, *([] if spec.only_adds else [args.inputs])]
     found = loop.backward(
         target,
         cotangents[0],
@@ -122,4 +113,5 @@ def backward(
 
 
 def _directed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Adds the axis of directions that the kernel expects. A custom cell has one direction."""
     return [each[None] for each in arrays]

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jaxops._src.backend import sharding
 from jaxops._src.backend.op import Arrays
 from jaxops._src.cuda import translate
-from jaxops._src.rnn.custom.rules import Rules, floating
+from jaxops._src.rnn.custom.rules import Rules, floating, type_of
 
 # These change where an array lies or what its type says, and none of its values.
 _PLACING = ("pvary", "reshard", "sharding_constraint")
@@ -29,14 +29,18 @@ def knows(equation: JaxprEqn) -> bool:
 def evaluate(
     closed: ClosedJaxpr, rules: Rules, arguments: Sequence[jax.Array], like: jax.Array
 ) -> Arrays:
-    """The results for arguments that are all shaped `like`. Raises `UntranslatableError`."""
+    """Runs the jaxpr on arguments that all have the shape of `like`.
+
+    Raises:
+        UntranslatableError: It is not elementwise.
+    """
     jaxpr = closed.jaxpr
     values = dict(zip(jaxpr.invars, arguments, strict=True))
 
     def constant(value: jax.Array, atom: Var | Literal) -> jax.Array:
         if jnp.size(value) != 1:
             raise translate.UntranslatableError("an array that a nested function closes over")
-        scalar = jnp.asarray(np.asarray(value, _type(atom).dtype).reshape(()))
+        scalar = jnp.asarray(np.asarray(value, type_of(atom).dtype).reshape(()))
         return sharding.vary_together((jnp.broadcast_to(scalar, like.shape), like))[0]
 
     def read(atom: Var | Literal) -> jax.Array:
@@ -52,6 +56,7 @@ def evaluate(
 def _apply(
     equation: JaxprEqn, rules: Rules, operands: list[jax.Array], like: jax.Array
 ) -> Sequence[jax.Array]:
+    """Runs one equation. Every operand already has the full shape, so a broadcast does nothing."""
     name = equation.primitive.name
     if called := translate.called_jaxpr(equation):
         if rule := rules.get(equation.outvars[0]):
@@ -68,11 +73,15 @@ def _apply(
 
 
 def _only_places(equation: JaxprEqn) -> bool:
-    """A broadcast counts if it lines up the last axes, as NumPy's would."""
+    """Whether the equation leaves every value with its own row and hidden unit.
+
+    A broadcast does if it lines up the last axes, as NumPy's would. A reshape or a squeeze does if
+    it only adds or removes leading axes of size 1.
+    """
     name = equation.primitive.name
     if name not in ("broadcast_in_dim", "reshape", "squeeze"):
         return name in _PLACING
-    before, after = _type(equation.invars[0]).shape, _type(equation.outvars[0]).shape
+    before, after = type_of(equation.invars[0]).shape, type_of(equation.outvars[0]).shape
     if name == "broadcast_in_dim":
         lined_up = tuple(range(len(after) - len(before), len(after)))
         return len(after) <= 2 and tuple(equation.params["broadcast_dimensions"]) == lined_up
@@ -84,6 +93,8 @@ def _only_places(equation: JaxprEqn) -> bool:
 
 
 def _with_custom_jvp(primal: ClosedJaxpr, rule: ClosedJaxpr) -> Callable[..., Arrays]:
+    """Builds the cell's `custom_jvp` function again, for operands of any shape."""
+
     def jvp(operands: Arrays, tangents: Arrays) -> tuple[Arrays, tuple[object, ...]]:
         results = _with_custom_jvp(primal, rule)(*operands)
         moving = [tangents[at] for at in floating(operands)]
@@ -94,11 +105,13 @@ def _with_custom_jvp(primal: ClosedJaxpr, rule: ClosedJaxpr) -> Callable[..., Ar
         )
 
     custom = jax.custom_jvp(lambda *operands: _run(primal, *operands))
-    custom.defjvp(jvp)  # type: ignore[arg-type]
+    custom.defjvp(jvp)  # type: ignore[arg-type]  # A float0 tangent is no `jax.Array`.
     return custom
 
 
 def _with_custom_vjp(primal: ClosedJaxpr, rule: ClosedJaxpr) -> Callable[..., Arrays]:
+    """The same for a `custom_vjp`. Its rule starts from the operands, so it saves those."""
+
     def backward(operands: Arrays, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
         given = [cotangents[at] for at in floating(cotangents)]
         found = dict(zip(floating(operands), _run(rule, *operands, *given), strict=True))
@@ -110,9 +123,5 @@ def _with_custom_vjp(primal: ClosedJaxpr, rule: ClosedJaxpr) -> Callable[..., Ar
 
 
 def _run(closed: ClosedJaxpr, *arguments: jax.Array) -> Arrays:
-    """Inside a custom derivative, further ones are taken for the functions that they wrap."""
+    """Runs a jaxpr inside a custom derivative. One nested in it runs as the function it wraps."""
     return evaluate(closed, {}, arguments, arguments[0])
-
-
-def _type(atom: Var | Literal) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-""" "xla" for a cell that is not elementwise, such as one with a layer norm.
+"""The "xla" implementation for a cell that is not elementwise, such as one with a layer norm.
 
 It is plain JAX, on the shapes that the cell was traced with. Two things make its gradient faster
 than a scan's: the kernel's is one product outside the loop, and each step keeps only its products
@@ -35,7 +35,11 @@ def _steps(
     weights: Arrays,
     probe: jax.Array,
 ) -> tuple[jax.Array, Arrays]:
-    """The h after each step, and the final state. The tangent of `probe` is added to that of b."""
+    """Returns the h after each step, and the final state.
+
+    `probe` is zeros, shaped like `inputs`. Its tangent is added to that of each step's `b`, which
+    lets `_loop_jvp` compute the kernel's part of that tangent outside the loop.
+    """
     cell = jax.checkpoint(functools.partial(reference.guarded, spec.cell, spec), prevent_cse=False)
 
     def step(old: Arrays, xs: tuple[jax.Array, jax.Array, Flags]) -> tuple[Arrays, jax.Array]:
@@ -68,7 +72,10 @@ _Arguments = tuple[jax.Array, jax.Array, Arrays, Arrays, Flags]
 def _loop_jvp(
     spec: CellSpec, primals: _Arguments, tangents: _Arguments
 ) -> tuple[tuple[jax.Array, Arrays], tuple[jax.Array, Arrays]]:
-    """The kernel's tangent enters as one product, whose transpose is its gradient."""
+    """Differentiates the loop with the kernel held fixed, and passes in its tangent as the probe's.
+
+    That tangent is one product over all steps, so its transpose, the kernel's gradient, is too.
+    """
     kernel, inputs, state, weights, flags = primals
     steps = functools.partial(_steps, spec, kernel, flags)
     (hs, final), linear = jax.linearize(steps, inputs, state, weights, jnp.zeros_like(inputs))
@@ -79,7 +86,7 @@ def _loop_jvp(
 
 @jax.custom_jvp
 def _with_tangent_of(value: jax.Array, probe: jax.Array) -> jax.Array:
-    """`value + probe` for a probe of zeros, which is then never read."""
+    """`value + probe` for a probe of zeros. Only the tangents are really added."""
     return value
 
 

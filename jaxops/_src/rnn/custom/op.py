@@ -20,6 +20,8 @@ def _implementation(
     backward: Callable[[CellSpec, Target, CellArgs, bool, Saved, Arrays], CellArgs],
     *objections: Objection[CellSpec, CellArgs],
 ) -> Implementation[CellSpec, CellArgs]:
+    """Adapts two passes that exchange a `Saved` to the back end, which holds a flat tuple."""
+
     def flat_forward(
         spec: CellSpec, target: Target, args: CellArgs, wanted: CellArgs | None
     ) -> tuple[Arrays, Arrays]:
@@ -50,12 +52,14 @@ def _implementation(
 
 
 def _residuals(spec: CellSpec, args: CellArgs, wanted: CellArgs) -> list[jax.ShapeDtypeStruct]:
+    """The shapes and dtypes of the leaves of a `Saved`."""
     (steps, rows), h = spec.order.steps_and_rows(args.inputs), args.state[0]
     dtypes = [args.inputs.dtype] * (spec.cell.gates + 1) + [h.dtype] * (spec.cell.states - 1)
     return [jax.ShapeDtypeStruct((steps, 1, rows, h.shape[1]), dtype) for dtype in dtypes]
 
 
 def _example_axes(spec: CellSpec) -> tuple[CellArgs, tuple[int, ...], tuple[int, ...]]:
+    """The axis that holds the rows in each argument, each output and each saved array."""
     rows, states = spec.order.batch_axis, spec.cell.states
     args = CellArgs._make([rows, None, 0, 0, Masks._make([0, rows, rows])])
     return args, (rows, *[0] * states), (2,) * (spec.cell.gates + states)

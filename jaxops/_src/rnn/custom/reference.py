@@ -14,7 +14,7 @@ Cell = Callable[[Arrays, Arrays, Arrays, Arrays], Arrays]  # (a, b, state, weigh
 
 
 def scan_cell(cell: Cell, spec: CellSpec, args: CellArgs) -> Arrays:
-    """Runs `cell`, which is `spec.cell` for some shapes, a step at a time."""
+    """Runs `cell` a step at a time. It is `spec.cell`, or `spec.step` if the shapes may differ."""
     wide = args.state[0].dtype
     kernel = args.kernel.astype(wide)
 

@@ -1,4 +1,8 @@
-"""The custom derivatives in a cell, which its jaxpr holds only as Python functions, as jaxprs."""
+"""Tracing the custom derivatives that a cell uses.
+
+A jaxpr holds the rule of a `custom_jvp` or `custom_vjp` only as a Python function, which can be
+neither compared with another nor run on other shapes. So each rule is traced to a jaxpr of its own.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,15 +10,18 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxops._src.backend.op import Arrays
 
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
-# By the first result of the equation. For a `custom_jvp`, from the operands and the tangents of the
-# floating ones to the results' tangents. For a `custom_vjp`, from the operands and the results'
-# cotangents to the gradients of the floating operands.
+# Each rule is filed under the first result of its equation.
+# - That of a `custom_jvp` takes the operands and the floating operands' tangents, and returns the
+#   floating results' tangents.
+# - That of a `custom_vjp` takes the operands and the floating results' cotangents, and returns the
+#   floating operands' gradients.
 Rules = Mapping[Var, ClosedJaxpr]
 
 
@@ -41,6 +48,11 @@ def floating(arrays: Sequence[jax.Array]) -> list[int]:
     return [at for at, each in enumerate(arrays) if jnp.issubdtype(each.dtype, jnp.floating)]
 
 
+def type_of(atom: Var | Literal) -> ShapedArray:
+    """The shape and dtype of a value in a cell's jaxpr, where every value is an array."""
+    return cast(ShapedArray, atom.aval)
+
+
 def excerpt(
     jaxpr: Jaxpr,
     arguments: Sequence[Var],
@@ -54,11 +66,12 @@ def excerpt(
 
 
 def _types(variables: Sequence[Var]) -> list[jax.Array]:
-    """`make_jaxpr` takes these in place of arrays."""
+    """The types of these variables, which `make_jaxpr` accepts in place of arrays."""
     return [cast(jax.Array, each.aval) for each in variables]
 
 
 def _trace(jaxpr: Jaxpr, equation: JaxprEqn) -> ClosedJaxpr:
+    """Traces the rule of one equation, by differentiating a jaxpr that holds nothing else."""
     inputs = equation.params["call_jaxpr"].jaxpr.invars
     alone = excerpt(jaxpr, inputs, [equation.replace(invars=inputs)], equation.outvars)
     operands = _types(inputs)
@@ -66,20 +79,18 @@ def _trace(jaxpr: Jaxpr, equation: JaxprEqn) -> ClosedJaxpr:
 
     def of_floats(operands: Arrays, *moving: jax.Array) -> list[jax.Array]:
         changed = dict(zip(places, moving, strict=True))
-        results = jax.core.eval_jaxpr(
-            alone, (), *(changed.get(*each) for each in enumerate(operands))
-        )
+        arguments = [changed.get(at, each) for at, each in enumerate(operands)]
+        results = jax.core.eval_jaxpr(alone, (), *arguments)
         return [results[at] for at in floating(results)]
 
     def tangents(operands: Arrays, given: Arrays) -> object:
-        return jax.jvp(
-            functools.partial(of_floats, operands), [operands[at] for at in places], given
-        )[1]
+        floats = [operands[at] for at in places]
+        return jax.jvp(functools.partial(of_floats, operands), floats, given)[1]
 
     def gradients(operands: Arrays, given: Arrays) -> object:
-        return jax.vjp(functools.partial(of_floats, operands), *(operands[at] for at in places))[1](
-            given
-        )
+        floats = [operands[at] for at in places]
+        _, pullback = jax.vjp(functools.partial(of_floats, operands), *floats)
+        return pullback(given)
 
     forward_mode = equation.primitive.name == "custom_jvp_call"
     given = operands if forward_mode else _types(equation.outvars)

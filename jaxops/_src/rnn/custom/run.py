@@ -31,7 +31,8 @@ def scan(spec: CellSpec, implementation: str | None, args: CellArgs) -> Arrays:
         return general.scan_cell(spec, args)
 
     def elementwise(args: CellArgs) -> Arrays:
-        # Each row gets its own copy, so a kernel need not add gradients up across rows.
+        # Each row gets its own copy of the weights, so a kernel need not sum across rows for their
+        # gradients. The transpose of this broadcast does that.
         like = args.state[0]
         weights = tuple(
             jnp.broadcast_to(each.astype(like.dtype), like.shape) for each in args.weights

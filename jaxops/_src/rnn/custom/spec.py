@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
 from jaxops._src.backend import sharding
 from jaxops._src.backend.op import Arrays
 from jaxops._src.cuda import translate
+from jaxops._src.rnn.custom.rules import type_of
 from jaxops._src.rnn.custom.tracing import TracedCell
 from jaxops._src.rnn.steps import Masks, Order
 
@@ -53,10 +53,14 @@ class CellSpec:
         state: Sequence[jax.Array],
         weights: Sequence[jax.Array],
     ) -> Arrays:
-        """An elementwise cell, on arrays of any one shape. Weights come as floats, even masks."""
+        """Runs an elementwise cell on arrays of any one shape.
+
+        All the weights arrive as floats, even boolean ones, and get their own dtypes back here.
+        """
         variables = self.cell.jaxpr.invars[len(self.cell.jaxpr.invars) - len(weights) :]
         typed = [
-            each.astype(_dtype(variable)) for each, variable in zip(weights, variables, strict=True)
+            each.astype(type_of(variable).dtype)
+            for each, variable in zip(weights, variables, strict=True)
         ]
         return self.cell.on_elements(a, b, state, typed)
 
@@ -69,11 +73,17 @@ class CellSpec:
         dnew: Sequence[jax.Array],
     ) -> tuple[Arrays, Arrays, Arrays, Arrays]:
         """The gradients of the arguments of `step`."""
-        return jax.vjp(self.step, tuple(a), tuple(b), tuple(state), tuple(weights))[1](tuple(dnew))
+        _, pullback = jax.vjp(self.step, tuple(a), tuple(b), tuple(state), tuple(weights))
+        da, db, dstate, dweights = pullback(tuple(dnew))
+        return da, db, dstate, dweights
 
     @property
     def only_adds(self) -> bool:
-        """Whether each `a[g]` and `b[g]` is used once, in their sum. Then only sums are saved."""
+        """Whether the cell uses each `a[g]` and `b[g]` only in their sum, as an LSTM does.
+
+        Such a cell saves the sums, so its backward pass need not read the inputs, and `a` and `b`
+        have the same gradient.
+        """
         jaxpr, gates = self.cell.jaxpr, self.cell.gates
         terms = jaxpr.invars[: 2 * gates]
         uses = [e for e in jaxpr.eqns if any(isinstance(v, Var) and v in terms for v in e.invars)]
@@ -85,11 +95,11 @@ class CellSpec:
 
 @functools.lru_cache(maxsize=256)
 def obstacle(cell: TracedCell) -> str | None:
-    """What keeps a cell, or its gradient, from being elementwise code for a kernel, or None."""
+    """Tries to translate a cell and its gradient for a kernel. Returns what prevents it, if any."""
     spec = CellSpec(cell, Order(False, (False,)), None)
     weights = cell.jaxpr.invars[2 * cell.gates + cell.states :]
     counts = cell.gates, cell.gates, cell.states, len(weights)
-    for dtype in map(_dtype, cell.jaxpr.invars):
+    for dtype in (type_of(each).dtype for each in cell.jaxpr.invars):
         if dtype.name not in ("float32", "bfloat16", "float16", "bool"):
             return f"the dtype {dtype}"
     try:
@@ -99,7 +109,3 @@ def obstacle(cell: TracedCell) -> str | None:
     except translate.UntranslatableError as error:
         return str(error)
     return None
-
-
-def _dtype(variable: Var) -> jnp.dtype:
-    return variable.aval.dtype  # type: ignore[attr-defined]

@@ -1,13 +1,15 @@
-"""A user's cell as a value: its jaxpr, equal to that of any cell which computes the same.
+"""Tracing a user's cell into a value that can be a static argument of `jit`.
 
-The arrays that a cell closes over or takes as weights become arguments, so they get gradients,
-and a new closure on each call finds the program that was compiled for the last one.
+Two traced cells are equal if they compute the same thing, so a closure that is made anew for each
+call finds the program that was compiled for the last one. The arrays that a cell closes over or
+takes as weights become arguments of its jaxpr, which is how they get gradients.
 """
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
@@ -26,7 +28,7 @@ class TracedCell:
     fingerprint: Hashable = dataclasses.field(repr=False)
 
     def __call__(self, *groups: Sequence[jax.Array]) -> Arrays:
-        """Of `(a, b, state, weights)`, in the shapes that it was traced with."""
+        """Runs the cell on `(a, b, state, weights)`, in the shapes that it was traced with."""
         return tuple(jax.core.eval_jaxpr(self.jaxpr, (), *(x for each in groups for x in each)))
 
     def on_elements(self, *groups: Sequence[jax.Array]) -> Arrays:
@@ -42,7 +44,8 @@ def trace(
 ) -> tuple[TracedCell, Arrays]:
     """Traces `step(a, b, state)`. Returns the cell, and the weights to call it with."""
     terms = (state[0],) * gates
-    with jax.disable_jit():  # inlines nested functions, so that what they do to weights is seen
+    # This inlines nested `jit` functions, so that `_hoist` sees what they do to the weights.
+    with jax.disable_jit():
         closed = jax.make_jaxpr(step)(terms, terms, state)
     loop, weights = _hoist(closed)
     # Two cells may differ only in a custom derivative, such as a spiking neuron's surrogate.
@@ -65,7 +68,8 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, Arrays]:
             inside.append(equation)
             continue
         before.append(equation)
-        # A kernel would rather have a literal in its code than in a register.
+        # What follows from literals alone stays in the loop too. There it becomes a constant in a
+        # kernel's code, whereas a weight would take a register.
         if operands <= constant and elementwise.knows(equation):
             constant.update(equation.outvars)
             inside.append(equation)
@@ -78,7 +82,7 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, Arrays]:
 
 
 def _fingerprint(value: object) -> Hashable:
-    """Equal for jaxprs that do the same to the same types, whatever their names and sources."""
+    """A key that is equal for jaxprs with the same types and equations, wherever they came from."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
         jaxpr = value.jaxpr if isinstance(value, ClosedJaxpr) else value
         variables = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in e.outvars)]
@@ -101,11 +105,12 @@ def _fingerprint(value: object) -> Hashable:
 
 
 def _parameters(equation: JaxprEqn) -> Hashable:
-    if equation.primitive.name in rules.CUSTOM:  # the rest are new functions on each call
+    if equation.primitive.name in rules.CUSTOM:
+        # Its other parameters are new functions each time. `trace` adds their jaxprs instead.
         return _fingerprint(equation.params["call_jaxpr"])
     return _fingerprint(sorted(equation.params.items()))
 
 
 def _bits(value: jax.Array) -> bytes:
-    is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
+    is_key = jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()

@@ -10,7 +10,7 @@ from jaxops._src.rnn.custom.spec import CellArgs, CellSpec, Saved
 from jaxops._src.rnn.steps import Flags, cleared, held, only
 from jaxops._src.rnn.xla.scan import unroll
 
-_SMALL_STEP = 2**15  # values
+_SMALL_STEP = 2**15  # the most input values that a step may have to count as small
 
 
 def forward(
@@ -38,7 +38,7 @@ def forward(
     outputs = from_steps(spec, only(flags.live, hs)).astype(narrow), *final
     if not saving:
         return outputs, None
-    return outputs, jax.tree.map(lambda each: each[:, None], kept)
+    return outputs, jax.tree.map(lambda each: each[:, None], kept)  # Add the axis of directions.
 
 
 def backward(
@@ -56,7 +56,7 @@ def backward(
     ) -> tuple[tuple[Arrays, Arrays], Arrays]:
         (dstate, totals), (a, terms, state, dy, (live, fresh)) = carry, xs
         dnew = dstate[0] + dy, *dstate[1:]
-        # A cell that only adds `a` to `b` finds it in the terms already.
+        # If the cell only adds `a` to `b`, the saved terms are the sums, so zeros stand in for `a`.
         a = tuple(map(jnp.zeros_like, terms)) if spec.only_adds else _gates(spec, a)
         da, db, dold, dweights = spec.step_backward(a, terms, state, args.weights, dnew)
         deltas = tuple(
@@ -73,7 +73,8 @@ def backward(
     (dfirst, dweights), deltas = lax.scan(step, start, xs, reverse=True, unroll=unroll(target, dy))
     read, db = (each.astype(kernel.dtype) for each in (only(flags.live, states[0]), deltas[-1]))
     if target.devices == 1:
-        # XLA on a CPU would copy the deltas to do this. With sharded rows, it would gather them.
+        # Given two axes to sum over, XLA on a CPU copies the deltas, so they are merged first. That
+        # is skipped on several devices, where merging would gather the sharded rows.
         read, db = (lax.collapse(each, 0, 2) for each in (read, db))
     rows = tuple(range(db.ndim - 1))
     dkernel = jnp.tensordot(
@@ -85,7 +86,8 @@ def backward(
 def _inputs(spec: CellSpec, target: Target, args: CellArgs) -> jax.Array | Arrays:
     """The inputs in step order, whole or as an array for each gate.
 
-    On a CPU, XLA is slow on slices in the loop. Small steps are bound by that, and so repay a copy.
+    XLA on a CPU is slow on slices inside a loop. In a small step they take most of the time, so
+    there it pays to split the inputs beforehand, although that copies them.
     """
     inputs = to_steps(spec, args.inputs).astype(args.state[0].dtype)
     size = inputs.shape[1] * inputs.shape[2]
@@ -110,7 +112,7 @@ def _product(spec: CellSpec, value: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def to_steps(spec: CellSpec, array: jax.Array) -> jax.Array:
-    """From the caller's layout to `[T, B, ...]` in step order."""
+    """Converts from the caller's layout to `[T, B, ...]` in step order."""
     return spec.order.to_steps([spec.order.swap(array)])[:, 0]
 
 

@@ -3,11 +3,13 @@
 Pallas is slow to import and changes often, so nothing imports it until a kernel is lowered.
 """
 
-from typing import Any
+import jax
 
 from jaxops._src.backend.backends import KernelBackend
+from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target, flag
-from jaxops._src.rnn.spec import LayerArgs, LayerSpec
+from jaxops._src.rnn.spec import LayerArgs, LayerSpec, Saved
+from jaxops._src.rnn.xla.scan import Recurrence
 
 # The widest layer whose weights fit a TPU's VMEM.
 MAX_HIDDEN_SIZE = 512
@@ -51,19 +53,23 @@ def lacks(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
 
 
 def slower(spec: LayerSpec, target: Target, args: LayerArgs) -> str | None:
-    """A shape may become the default only once it has been measured to be faster."""
+    """Always objects: a kernel may be the default only where it has been measured to be faster."""
     return "not yet timed on real hardware"
 
 
-def forward(*args: Any) -> Any:
+def forward(
+    spec: LayerSpec, target: Target, loop: Recurrence, inputs: jax.Array, state: Arrays, save: bool
+) -> tuple[jax.Array, Arrays, Saved | None]:
     """As `scan.forward`."""
     from jaxops._src.rnn.pallas import loops
 
-    return loops.forward(*args)
+    return loops.forward(spec, target, loop, inputs, state, save)
 
 
-def backward(*args: Any) -> Any:
+def backward(
+    spec: LayerSpec, target: Target, loop: Recurrence, saved: Saved, dy: jax.Array, dstate: Arrays
+) -> tuple[Arrays, Arrays]:
     """As `scan.backward`."""
     from jaxops._src.rnn.pallas import loops
 
-    return loops.backward(*args)
+    return loops.backward(spec, target, loop, saved, dy, dstate)

@@ -1,8 +1,7 @@
-"""The two functions of `scan`, by padding their arrays to the plan and launching a kernel."""
+"""The two time loops on a TPU. Each pads its arrays to the plan, and launches a kernel."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxops._src.backend.target import Target
 from jaxops._src.rnn import cells
 from jaxops._src.rnn.padding import resize, round_up
 from jaxops._src.rnn.pallas import kernels
+from jaxops._src.rnn.pallas.kernels import Inputs, Outputs
 from jaxops._src.rnn.pallas.plan import Plan, plan_for
 from jaxops._src.rnn.spec import LayerSpec, Saved
 from jaxops._src.rnn.xla import scan
@@ -25,7 +25,7 @@ def forward(
     spec: LayerSpec, target: Target, loop: Recurrence, inputs: jax.Array, state: Arrays, save: bool
 ) -> tuple[jax.Array, Arrays, Saved | None]:
     """As `scan.forward`."""
-    if inputs.size == 0:  # a grid cannot be empty, and there is nothing to compute
+    if inputs.size == 0:  # A grid cannot be empty, and there is nothing to compute.
         return scan.forward(spec, target, loop, inputs, state, save)
     results = {"h": 1, "kept": cells.KEPT[spec.config.cell]} if save else {"h": 1}
     found, final = _launch(kernels.forward, spec, target, loop, {"inputs": inputs}, state, results)
@@ -59,7 +59,10 @@ def _launch(
     first: Arrays,
     results: dict[str, int],
 ) -> tuple[dict[str, jax.Array], Arrays]:
-    """Returns the `results`, each so many hidden sizes wide per step, and the last state."""
+    """Returns the arrays that `results` names, and the last state.
+
+    `results` also says how many values each of them has for one step of one hidden unit.
+    """
     total, directions, rows, _ = next(iter(steps.values())).shape
     hidden = spec.config.hidden_size
     plan = plan_for(spec, total, rows, loop.kernel.dtype, interpret=target.platform == "cpu")
@@ -73,56 +76,70 @@ def _launch(
         return resize(resize(array, -2, padded_rows, rows), -1, plan.width, hidden)
 
     weights = resize(resize(loop.kernel, -2, hidden, plan.width), -1, hidden, plan.width)
-    given: dict[str, Any] = jax.tree.map(pad, {"steps": steps, "first": first})
-    given["weights"] = weights.astype(plan.dtype)
+    first, steps = jax.tree.map(pad, (first, steps))
+    weights = weights.astype(plan.dtype)
     if (vectors := _vectors(loop)) is not None:
-        given["vectors"] = resize(vectors, -1, hidden, plan.width)
+        vectors = resize(vectors, -1, hidden, plan.width)
     if (flags := _flags(loop)) is not None:
-        given["flags"] = resize(flags, -2, rows, padded_rows)
+        flags = resize(flags, -2, rows, padded_rows)
+    given = Inputs(first, flags, steps, vectors, weights)
 
     def result(leading: tuple[int, ...], width: int) -> jax.ShapeDtypeStruct:
-        varying = jax.typeof(first[0]).manual_axis_type  # which shard_map wants to be told
+        # Inside `shard_map`, a result must say which mesh axes it varies over.
+        varying = jax.typeof(first[0]).manual_axis_type
         shape = (*leading, directions, padded_rows, width)
         return jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=varying)
 
-    shapes: dict[str, object] = {
-        name: result((total,), count * plan.width) for name, count in results.items()
-    }
-    shapes["last"] = (result((), plan.width),) * len(first)
-
-    block_specs = functools.partial(_block_specs, plan, blocks, kernel is kernels.backward)
+    shapes = Outputs(
+        steps={name: result((total,), count * plan.width) for name, count in results.items()},
+        last=(result((), plan.width),) * len(first),
+    )
+    in_specs, out_specs = _block_specs(plan, blocks, kernel is kernels.backward, given, shapes)
     (found,) = pl.pallas_call(
         functools.partial(kernel, spec.config, plan, total),
         out_shape=(shapes,),
         grid=(directions, padded_rows // plan.rows, blocks),
-        in_specs=(block_specs(given),),
-        out_specs=(block_specs(shapes),),
+        in_specs=(in_specs,),
+        out_specs=(out_specs,),
         compiler_params=tpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary")
         ),
         interpret=plan.interpret,
         name=f"{spec.config.cell}_{kernel.__name__}",
     )(given)
-    return {name: unpad(found[name]) for name in results}, tuple(map(unpad, found["last"]))
+    return {name: unpad(found.steps[name]) for name in results}, tuple(map(unpad, found.last))
 
 
-def _block_specs(plan: Plan, blocks: int, backwards: bool, arrays: dict[str, Any]) -> Any:
+def _block_specs(
+    plan: Plan,
+    blocks: int,
+    backwards: bool,
+    given: Inputs[jax.Array],
+    results: Outputs[jax.ShapeDtypeStruct],
+) -> tuple[Inputs[pl.BlockSpec], Outputs[pl.BlockSpec]]:
     """The part of each array that the kernel sees at direction d, row block r and step block s."""
-    zero = np.int32(0)  # under jax_enable_x64 a plain 0 is 64 bits wide, which Mosaic rejects
+    zero = np.int32(0)  # Under jax_enable_x64 a plain 0 is 64 bits wide, which Mosaic rejects.
 
-    def block_spec(name: str, array: Any) -> pl.BlockSpec:
-        rows = (None, plan.rows, array.shape[-1])
-        if name in ("weights", "vectors"):
-            return pl.BlockSpec((None, *array.shape[1:]), lambda d, r, s: (d, zero, zero))
-        if name in ("first", "last"):
-            return pl.BlockSpec(rows, lambda d, r, s: (d, r, zero))
+    def by_direction(array: jax.Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *array.shape[1:]), lambda d, r, s: (d, zero, zero))
+
+    def by_rows(array: jax.Array | jax.ShapeDtypeStruct) -> pl.BlockSpec:
+        return pl.BlockSpec((None, plan.rows, array.shape[-1]), lambda d, r, s: (d, r, zero))
+
+    def by_steps(array: jax.Array | jax.ShapeDtypeStruct) -> pl.BlockSpec:
         return pl.BlockSpec(
-            (plan.steps, *rows), lambda d, r, s: (blocks - 1 - s if backwards else s, d, r, zero)
+            (plan.steps, None, plan.rows, array.shape[-1]),
+            lambda d, r, s: (blocks - 1 - s if backwards else s, d, r, zero),
         )
 
-    return {
-        name: jax.tree.map(functools.partial(block_spec, name), arrays[name]) for name in arrays
-    }
+    inputs = Inputs(
+        first=jax.tree.map(by_rows, given.first),
+        flags=jax.tree.map(by_steps, given.flags),
+        steps=jax.tree.map(by_steps, given.steps),
+        vectors=jax.tree.map(by_direction, given.vectors),
+        weights=by_direction(given.weights),
+    )
+    return inputs, Outputs(jax.tree.map(by_steps, results.steps), tuple(map(by_rows, results.last)))
 
 
 def _vectors(loop: Recurrence) -> jax.Array | None:
@@ -132,7 +149,7 @@ def _vectors(loop: Recurrence) -> jax.Array | None:
 
 
 def _flags(loop: Recurrence) -> jax.Array | None:
-    """Both masks in one array, since a TPU stores a column as wide as 128."""
+    """Joins `live` and `fresh` into one array, since a TPU pads a single column to 128."""
     if loop.live is None and loop.fresh is None:
         return None
     flags = jnp.asarray(kernels.LIVE, jnp.int32)

@@ -20,7 +20,7 @@ _BLOCK_UNITS = 2**15
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A kernel's grid is (directions, blocks of rows, blocks of steps), the last in order."""
+    """A kernel's grid is (directions, blocks of rows, blocks of steps). The steps run in order."""
 
     rows: int  # per block; the batch is padded to a multiple
     steps: int  # per block; the last may be short
@@ -47,7 +47,7 @@ def plan_for(spec: LayerSpec, steps: int, rows: int, dtype: np.dtype, interpret:
         rows=rows,
         steps=min(steps, _BLOCK_UNITS // (rows * width)),
         width=width,
-        # Mosaic has neither float16 nor three-pass products, so both are rounded up.
+        # Mosaic has neither float16 nor `Precision.HIGH`, so each becomes the next more exact one.
         dtype=np.dtype(np.float32) if dtype == jnp.float16 else dtype,
         precision=lax.Precision.HIGHEST if spec.precision == lax.Precision.HIGH else spec.precision,
         interpret=interpret,

@@ -1,13 +1,14 @@
-"""A layer in JAX: every product that does not depend on the last step, outside the time loop.
+"""A layer in JAX, with its large matrix products hoisted out of the time loop.
 
-The loops themselves come from `scan`, or from a Pallas kernel with the same two functions.
+Only `h R` has to wait for the step before. `x W`, the gradient of `x` and the gradients of all the
+weights are each one product over all steps. The loops themselves come from scan.py or from Pallas.
 """
 
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.typing import DTypeLike
 
 from jaxops._src.backend.op import Arrays
 from jaxops._src.backend.target import Target
@@ -19,8 +20,32 @@ from jaxops._src.rnn.steps import dropped, only
 from jaxops._src.rnn.xla.scan import Recurrence
 
 
+class Loops(Protocol):
+    """A module that has the two time loops. scan.py describes them."""
+
+    def forward(
+        self,
+        spec: LayerSpec,
+        target: Target,
+        loop: Recurrence,
+        inputs: jax.Array,
+        state: Arrays,
+        save: bool,
+    ) -> tuple[jax.Array, Arrays, Saved | None]: ...
+
+    def backward(
+        self,
+        spec: LayerSpec,
+        target: Target,
+        loop: Recurrence,
+        saved: Saved,
+        dy: jax.Array,
+        dstate: Arrays,
+    ) -> tuple[Arrays, Arrays]: ...
+
+
 def forward(
-    loops: Any, spec: LayerSpec, target: Target, args: LayerArgs, wanted: Any
+    loops: Loops, spec: LayerSpec, target: Target, args: LayerArgs, wanted: LayerArgs | None
 ) -> tuple[Arrays, Arrays]:
     """The outputs, and a `Saved` if gradients are wanted."""
     live, x = _live(spec, args), spec.order.swap(args.x)
@@ -35,11 +60,12 @@ def forward(
 
 
 def backward_data(
-    loops: Any, spec: LayerSpec, target: Target, args: LayerArgs, saved: Saved, cotangents: Arrays
+    loops: Loops, spec: LayerSpec, target: Target, args: LayerArgs, saved: Saved, cotangents: Arrays
 ) -> tuple[Arrays, Arrays]:
     """The gradients of `(x, h)` or `(x, h, c)`, and the deltas."""
     live, wide, hidden = _live(spec, args), args.h.dtype, spec.config.hidden_size
     dstate, count = cotangents[1 : 1 + len(args.state)], len(args.weights)
+    # With `every_c`, a fourth cotangent follows those of `y`, `h` and `c`.
     dy, *dcs = (
         spec.order.to_steps(jnp.split(spec.order.swap(each).astype(wide), count, -1))
         for each in (cotangents[0], *cotangents[3:])
@@ -49,6 +75,7 @@ def backward_data(
     deltas, dfirst = loops.backward(spec, target, loop, saved, dy, dstate)
 
     def through_input(delta: jax.Array, weights: Weights) -> jax.Array:
+        # A GRU's fourth delta is that of `b_n`, which does not depend on `x`.
         delta = delta[..., : GATES[spec.config.cell] * hidden]
         if "input_kernel" not in weights:
             return delta.reshape(*delta.shape[:2], GATES[spec.config.cell], hidden).sum(2)
@@ -74,7 +101,8 @@ def backward_weights(
         return _einsum(spec, target, "tbi,tbg->ig", left, right, args.x.dtype, args.h.dtype)
 
     def direction(index: int, reverse: bool) -> Weights:
-        # Sums over time do not mind its order, so flip the two narrow arrays, not the wide ones.
+        # The saved arrays are in step order, and `x` and `live` in time order. A sum over time is
+        # the same in either, so flip the latter two, which are the smaller.
         mask = live[::-1] if reverse and live is not None else live
         kept, h, delta, *dh = (only(mask, each[:, index]) for each in (*saved, *deltas))
         on_input = delta[..., : GATES[config.cell] * hidden]
@@ -84,7 +112,7 @@ def backward_weights(
         }
         if config.cell == "gru":
             gates, candidate = delta[..., : 2 * hidden], delta[..., 3 * hidden :]
-            seen = h if config.reset_after else h * kept[..., :hidden]
+            seen = h if config.reset_after else h * kept[..., :hidden]  # r * h
             found["recurrent_kernel"] = jnp.hstack([outer(h, gates), outer(seen, candidate)])
             found["recurrent_bias"] = jnp.hstack([gates.sum((0, 1)), candidate.sum((0, 1))])
         else:
@@ -93,6 +121,7 @@ def backward_weights(
         if config.cell == "lstm":
             values = jnp.split(kept, cells.KEPT["lstm"], -1)
             if config.proj_size:
+                # This is `o tanh(c)`, the `h` that the projection multiplied.
                 inner = values[3] * jnp.tanh(cells.lstm_cell_state(config, values))
                 found["projection"] = outer(inner, dh[0])
             if config.peephole:
@@ -104,13 +133,13 @@ def backward_weights(
 
 
 def cell_states(spec: LayerSpec, args: LayerArgs, saved: Saved) -> jax.Array:
-    """An LSTM's c after every step, laid out like y, from what any implementation saved."""
+    """Computes an LSTM's `c` after every step, laid out like `y`, from what was saved."""
     cs = cells.lstm_cell_state(spec.config, jnp.split(saved.gates, cells.KEPT["lstm"], -1))
     return spec.order.swap(only(_live(spec, args), jnp.concatenate(spec.order.from_steps(cs), -1)))
 
 
 def _input_term(
-    spec: LayerSpec, target: Target, x: jax.Array, weights: Weights, wide: Any
+    spec: LayerSpec, target: Target, x: jax.Array, weights: Weights, wide: DTypeLike
 ) -> jax.Array:
     """`x W`, plus the biases that can be hoisted."""
     if "input_kernel" in weights:
@@ -122,8 +151,8 @@ def _input_term(
     return term + hoisted_bias(spec.config, weights, wide)[None, None]
 
 
-def hoisted_bias(config: RnnConfig, weights: Weights, wide: np.dtype) -> jax.Array:
-    """`bW + bR`, less the part of bR that a GRU's reset gate multiplies."""
+def hoisted_bias(config: RnnConfig, weights: Weights, wide: DTypeLike) -> jax.Array:
+    """`bW + bR`, apart from a GRU's `bR_n`: the reset gate multiplies that inside the loop."""
     biases = [weights["input_bias"].astype(wide)] if "input_bias" in weights else []
     if "recurrent_bias" in weights:
         bias = weights["recurrent_bias"].astype(wide)
@@ -135,17 +164,16 @@ def _recurrence(spec: LayerSpec, args: LayerArgs) -> Recurrence:
     config, wide = spec.config, args.h.dtype
     live, fresh = args.masks.in_steps(spec.order, spec.order.steps_and_rows(args.x)[0])
 
-    def stacked(name: str, dtype: Any) -> Any:
-        if name not in args.weights[0]:
-            return None
+    def stacked(name: str, dtype: DTypeLike) -> jax.Array:
         return jnp.stack([weights[name] for weights in args.weights]).astype(dtype)
 
-    bias = stacked("recurrent_bias", wide) if config.cell == "gru" else None
-    peephole = stacked("peephole", wide)
+    has_bias = config.cell == "gru" and "recurrent_bias" in args.weights[0]
+    bias = stacked("recurrent_bias", wide) if has_bias else None
+    peephole = stacked("peephole", wide) if config.peephole else None
     return Recurrence(
         kernel=stacked("recurrent_kernel", args.x.dtype),
         candidate_bias=None if bias is None else bias[:, None, 2 * config.hidden_size :],
-        projection=stacked("projection", args.x.dtype),
+        projection=stacked("projection", args.x.dtype) if config.proj_size else None,
         peephole=None if peephole is None else peephole.swapaxes(0, 1)[:, :, None],
         live=live,
         fresh=fresh,
@@ -163,9 +191,10 @@ def _einsum(
     formula: str,
     left: jax.Array,
     right: jax.Array,
-    narrow: Any,
-    wide: Any,
+    narrow: DTypeLike,
+    wide: DTypeLike,
 ) -> jax.Array:
+    """A product whose operands are rounded to `narrow`, and whose sums are in `wide`."""
     narrow = target.operand_dtype(narrow)
     operands = left.astype(narrow), right.astype(narrow)
     return jnp.einsum(formula, *operands, precision=spec.precision, preferred_element_type=wide)
