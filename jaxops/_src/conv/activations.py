@@ -38,7 +38,7 @@ class Activation:
 
     @property
     def bounds(self) -> tuple[float, float] | None:
-        """The range of those that clamp."""
+        """The range that the activation clamps to, or None if it is of another kind."""
         return {
             "relu": (0.0, math.inf),
             "relu6": (0.0, 6.0),
@@ -47,16 +47,18 @@ class Activation:
         }.get(self.name)
 
     def output_tells_slope(self, dtype: np.dtype) -> bool:
-        """Whether the input need not be kept. Half precision rounds a flat curve's slope away.
+        """Whether an output in this dtype is enough to find the slope, so `z` need not be saved.
 
-        ELU in float16 accepts that, as cuDNN does, since keeping the input would unfuse it.
+        It is not for a curve that both falls and rises. Nor is it in half precision for a curve
+        that flattens out, since rounding the output loses the slope there. ELU in float16 accepts
+        that loss, as cuDNN does, because saving `z` would stop XLA from fusing it.
         """
         flat = self.name in ("sigmoid", "tanh") or (self.name == "elu" and dtype != jnp.float16)
         monotonic = self.name not in _GATED and self.parameter >= 0
         return monotonic and not (flat and dtype.itemsize == 2)
 
     def __call__(self, z: jax.Array) -> jax.Array:
-        """Applies it, in the forms that XLA's cuDNN rewriter recognises."""
+        """Applies the activation, written in the forms that XLA's cuDNN rewriter recognises."""
         if self.name == "relu":
             return jax.nn.relu(z)
         if self.bounds:
@@ -72,25 +74,28 @@ class Activation:
         return jnp.tanh(z) if self.name == "tanh" else z
 
     def differentiable(self, z: jax.Array) -> jax.Array:
-        """As calling it, but safe for `jax.grad`, where a large `z` would overflow a slope."""
+        """The same values, in a form whose `jax.grad` does not overflow for a large `z`."""
         if self.name in _GATED:
             return jnp.where(z > _FAR, z, self(jnp.where(z > _FAR, _FAR, z)))
         return jax.nn.elu(z) if self.name == "elu" else self(z)
 
     def gradient_from_input(self, z: jax.Array, dy: jax.Array) -> jax.Array:
-        """The gradient of `z`."""
+        """The gradient of `z`, computed from `z` itself."""
         z = z.astype(dy.dtype)
-        if self.name in _GATED:  # This is the same slope in fewer steps, which a kernel feels.
+        if self.name in _GATED:
+            # This gives the same slope as the VJP below with less arithmetic in a CUDA kernel.
             z = jnp.where(z < -_FAR, -_FAR, jnp.where(z > _FAR, _FAR, z))
-            return dy * jax.jvp(_GATED[self.name], (z,), (jnp.ones_like(z),))[1]
+            slope: jax.Array = jax.jvp(_GATED[self.name], (z,), (jnp.ones_like(z),))[1]
+            return dy * slope
         dz: jax.Array = jax.vjp(self.differentiable, z)[1](dy)[0]
         return dz
 
     def gradient_from_output(self, y: jax.Array, dy: jax.Array) -> jax.Array:
-        """The same, where `output_tells_slope`."""
+        """The gradient of `z`, computed from the output `y`. It needs `output_tells_slope`."""
         if self.name == "relu":
             return jnp.where(y > 0, dy, 0)
-        if self.bounds:  # The comparison is in the output's dtype, to which a bound was rounded.
+        if self.bounds:
+            # A clamped output is the bound rounded to its dtype, so compare in that dtype.
             return jnp.where((y > self.bounds[0]) & (y < self.bounds[1]), dy, 0)
         y = y.astype(dy.dtype)
         if self.name in ("elu", "leaky_relu"):

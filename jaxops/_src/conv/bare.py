@@ -66,7 +66,10 @@ def padded(
     channels_first: bool = False,
     gaps: Sequence[int] | None = None,
 ) -> tuple[jax.Array, Geometry]:
-    """Exactly the positions that the windows cover, and the geometry that needs no padding."""
+    """Pads or crops the image to exactly the positions that the windows cover.
+
+    Also returns the geometry of the same convolution on that image, which has no padding.
+    """
     padding = [(dim.low, dim.exact_high) for dim in geometry.dims]
     dims = tuple(dim._replace(size=dim.reach, low=0, high=0) for dim in geometry.dims)
     return pad(image, padding, channels_first, gaps), Geometry(dims, geometry.groups)
@@ -85,7 +88,7 @@ def pad(
 
 
 def _is_static(padding: Pairs) -> bool:
-    """lax's convolution takes no symbolic padding."""
+    """Whether the padding is plain integers. lax's convolution takes no symbolic sizes there."""
     return all(isinstance(each, int) for pair in padding for each in pair)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxops._src import checks
 
 Padding = str | int | Sequence[int | tuple[int, int]]
-Pad = str | tuple[int, int]  # one dimension's, checked
+Pad = str | tuple[int, int]  # the padding of one dimension, once it has been checked
 
 _PADDINGS = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
 
@@ -79,7 +79,7 @@ class Geometry:
 
     @property
     def adjoint(self) -> "Geometry":
-        """The transpose, as a convolution over the features with zeros for the stride between."""
+        """The transpose as a forward convolution, on features spread `stride` apart by zeros."""
         dims = (
             dim._replace(
                 size=(dim.out - 1) * dim.stride + 1,
@@ -124,6 +124,7 @@ def is_same(padding: Padding) -> bool:
 
 def lengths_after(lengths: jax.Array, dim: Dim, same: bool) -> jax.Array:
     """How many outputs rows of these lengths have. `dim.size` plays no part."""
+    # Under "SAME" the count is ceil(length / stride), which is (length - 1) // stride + 1.
     spare = -1 if same else dim.low + dim.high - dim.span
     return jnp.where(lengths > 0, jnp.maximum((lengths + spare) // dim.stride + 1, 0), 0)
 
@@ -139,6 +140,7 @@ def _forward(dim: Dim, pad: Pad) -> Dim:
 
 
 def _transposed(dim: Dim, pad: Pad, extra: int) -> Dim:
+    """The forward convolution that has `dim.size` outputs. `extra` is the output padding."""
     count = dim.size
     if pad in ("SAME", "SAME_LOWER"):
         if extra:
@@ -158,10 +160,12 @@ def _transposed(dim: Dim, pad: Pad, extra: int) -> Dim:
     size = (count - 1) * dim.stride + dim.span - dim.low - dim.high + extra
     if isinstance(size, int) and size < 1:
         raise ValueError(f"padding {(dim.low, dim.high)} crops the whole output; use less")
+    # A whole stride of extra positions would give it one output too many, so those are cropped.
     return dim._replace(size=size, high=dim.high - (extra if extra >= dim.stride else 0))
 
 
 def _padded(dim: Dim, pad: Pad) -> Dim:
+    """Fills in `low` and `high`, working them out if the padding is a name."""
     if pad in ("SAME", "SAME_LOWER"):
         reach = (-(-dim.size // dim.stride) - 1) * dim.stride + dim.span
         total = jax.core.max_dim(reach - dim.size, 0)

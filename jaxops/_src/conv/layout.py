@@ -27,7 +27,10 @@ class Layout:
     def of(
         spec: ConvSpec, args: ConvArgs, swap: Swap | None
     ) -> "tuple[Layout, ConvSpec, ConvArgs]":
-        """The layout of a call, and the call as steps with this `swap` take it."""
+        """Moves a call to channels last. Returns the way back, and the moved spec and arrays.
+
+        Nothing moves if the channels are last already, or if `swap` is None.
+        """
         if swap is None or not spec.channels_first:
             return Layout(None), spec, args
         layout, side = Layout(swap), args.side_input
@@ -39,15 +42,15 @@ class Layout:
         return layout, dataclasses.replace(spec, channels_first=False), args
 
     def data_in(self, array: jax.Array) -> jax.Array:
-        """An image or features."""
+        """Moves the channels of an image or of features from the second axis to the last."""
         return self._rotate(array, 1, 2)
 
     def data_out(self, array: jax.Array) -> jax.Array:
-        """An image or features."""
+        """Undoes `data_in`."""
         return self._rotate(array, 1, -1)
 
     def args_out(self, gradients: ConvArgs) -> ConvArgs:
-        """The gradients of all arguments, any of which may be None."""
+        """Moves the arguments' gradients back to the caller's layout. Any of them may be None."""
         if self.swap is None:
             return gradients
         x, side = jax.tree.map(self.data_out, (gradients.x, gradients.side_input))

@@ -16,7 +16,8 @@ from jaxops._src.conv.geometry import Dim, Geometry
 from jaxops._src.conv.spec import ConvArgs, ConvSpec, Sequences
 from jaxops._src.cpu import library
 
-# Activation::Kind in cpu/math/epilogue.h, where 1 clamps.
+# The numbers of `Activation::Kind` in cpu/math/epilogue.h. One kind serves all that have bounds.
+_CLAMP = 1
 _KINDS = {"none": 0, "leaky_relu": 2, "elu": 3, "sigmoid": 4, "tanh": 5}
 _KINDS |= {"silu": 6, "gelu_tanh": 7, "hardswish": 8}
 _FLOAT32 = np.dtype(np.float32)
@@ -24,7 +25,7 @@ _FEW_PIXELS, _LARGE_KERNEL = 12, 4096  # as in cpu/conv/few_pixels.h
 
 
 def lacks(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
-    """The kernels compute in float32, and read and write half precision too."""
+    """Objects to any dtype but float32 and half precision, which the kernels compute in float32."""
     for dtype in (args.x.dtype, spec.out_dtype):
         if dtype not in library.DTYPES:
             return f"{dtype} (it computes in float32)"
@@ -52,6 +53,7 @@ def _takes_channels_first(spec: ConvSpec, args: ConvArgs) -> bool:
 
 
 def _whole(spec: ConvSpec, args: ConvArgs) -> jax.Array:
+    """The whole op. The kernel needs a bias and a side input of full size, in a dtype it reads."""
     bias, side = jax.tree.map(_readable, (args.bias, args.side_input))
     if side is not None:
         side = jnp.broadcast_to(side, spec.output_shape(args.x, args.kernel))
@@ -66,10 +68,10 @@ def _readable(array: jax.Array) -> jax.Array:
 
 
 def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
-    geometry, x, kernel = spec.geometry, args.x, args.kernel
-    channels = [geometry.groups * each for each in spec.group_sizes(kernel)]
+    """Calls the kernel, after rewriting two kinds of shape that would not fill its vectors."""
     if spec.channels_first:
-        return _call(spec, args, _sizes(spec, x.shape[0], *channels))
+        return _call(spec, args)
+    geometry, x, kernel = spec.geometry, args.x, args.kernel
 
     def bare_transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
         bare = ConvSpec(geometry, True, False, spec.precision, _FLOAT32)
@@ -80,25 +82,33 @@ def _fused(spec: ConvSpec, args: ConvArgs) -> jax.Array:
     if spec.transposed and not packed and transposing.suits_overlap_add(geometry, kernel):
         total = transposing.by_overlap_add(bare_transposed, geometry, x, kernel)
         return passes.epilogue(spec, total, args)
-    if copies := _small_multiplier(geometry, *channels):
-        depthwise = _with_groups(spec, channels[1])
+    inputs, outputs = _channels(spec, kernel)
+    if copies := _small_multiplier(geometry, inputs, outputs):
+        depthwise = _with_groups(spec, outputs)
         if not spec.transposed:
             return _fused(depthwise, args._replace(x=jnp.repeat(x, copies, axis=-1)))
+        # The transpose of repeating each channel is adding up its copies.
         each = bare_transposed(depthwise.geometry, x, kernel)
         total = functools.reduce(jnp.add, (each[..., at::copies] for at in range(copies)))
         return passes.epilogue(spec, total, args)
-    return _call(spec, args, _sizes(spec, x.shape[0], *channels))
+    return _call(spec, args)
 
 
-def _call(spec: ConvSpec, args: ConvArgs, sizes: dict[str, int]) -> jax.Array:
+def _channels(spec: ConvSpec, kernel: jax.Array) -> tuple[int, int]:
+    """How many channels the image has, and how many the features have."""
+    inputs, outputs = spec.group_sizes(kernel)
+    return spec.geometry.groups * inputs, spec.geometry.groups * outputs
+
+
+def _call(spec: ConvSpec, args: ConvArgs) -> jax.Array:
     constants = {
-        **sizes,
+        **_sizes(spec, args.x.shape[0], *_channels(spec, args.kernel)),
         **_activation(spec.activation),
         "transposed": spec.transposed,
         "scale": spec.scale,
         "side_scale": spec.side_scale,
     }
-    arguments = [*args[:4], *_sequences(args)]
+    arguments = [args.x, args.kernel, args.bias, args.side_input, *_sequences(args)]
     y = jax.ShapeDtypeStruct(spec.output_shape(args.x, args.kernel), spec.out_dtype)
     return library.call("conv", [y], arguments, constants)[0]
 
@@ -119,18 +129,19 @@ def _kernel_gradient(spec: ConvSpec, args: ConvArgs, dz: jax.Array) -> jax.Array
 
 
 def _sequences(args: ConvArgs) -> list[jax.Array | None]:
-    """The last four arguments of a kernel, which most calls leave off."""
+    """The lengths and segments, which a kernel takes last. A call that has none leaves them off."""
     arrays = [*args.source, *args.result]
     return arrays if any(each is not None for each in arrays) else []
 
 
 def _small_multiplier(geometry: Geometry, inputs: int, outputs: int) -> int:
-    """A depthwise multiplier too small to fill a vector, or 0. Repeating the image makes it 1."""
-    return (
-        outputs // inputs
-        if geometry.groups == inputs and 1 < outputs // inputs <= 8 < outputs
-        else 0
-    )
+    """The outputs per channel of a depthwise call, if they are too few to fill a vector, or else 0.
+
+    Repeating each channel of the image that often gives a call with one output per channel, whose
+    vectors run across the channels.
+    """
+    multiplier = outputs // inputs
+    return multiplier if geometry.groups == inputs and 1 < multiplier <= 8 < outputs else 0
 
 
 def _with_groups(spec: ConvSpec, groups: int) -> ConvSpec:
@@ -138,6 +149,7 @@ def _with_groups(spec: ConvSpec, groups: int) -> ConvSpec:
 
 
 def _swap_axes(array: jax.Array) -> jax.Array:
+    """A `layout.Swap` that is several times faster than XLA's transpose."""
     if array.dtype not in library.DTYPES or 1 in array.shape[1:]:
         return array.mT
     sizes = dict(zip(("batch", "rows", "columns"), array.shape, strict=True))
@@ -148,12 +160,15 @@ def _swap_axes(array: jax.Array) -> jax.Array:
 def _epilogue_gradient(
     spec: ConvSpec, y: jax.Array | None, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
+    """As `passes.epilogue_gradient`, in one pass over the arrays."""
     if y is not None and y.dtype != _FLOAT32 and spec.activation.name not in ("relu", "relu6"):
-        # The kernel would round this gradient to half precision, or miss a bound that was rounded.
+        # The kernel writes `dz` in half precision too, which is exact only for slopes of 0 and 1.
+        # It also compares `y` with bounds in float32, which `y` may not be able to equal.
         dy, y = spec.activation.gradient_from_output(y, dy.astype(_FLOAT32)), None
     channels = dy.shape[spec.channel_axis]
     plane = math.prod(dy.shape[spec.channel_axis + 1 :])
-    # With few channels, a row of several pixels fills the vectors.
+    # The kernel sees a matrix. With the channels first, a row is one channel's plane. Otherwise it
+    # is one pixel, or several `joined` if one has too few channels to fill a vector.
     joined = math.gcd(dy.size // channels, 16) if channels < 8 else 1
     columns = plane if plane > 1 else joined * channels
     constants = {"rows": dy.size // columns, "columns": columns, "channels_first": plane > 1}
@@ -171,12 +186,12 @@ def _epilogue_gradient(
 
 def _activation(activation: Activation) -> dict[str, float]:
     a, b = activation.bounds or (activation.parameter, 0.0)
-    kind = 1 if activation.bounds else _KINDS[activation.name]
+    kind = _CLAMP if activation.bounds else _KINDS[activation.name]
     return {"activation": kind, "activation_a": a, "activation_b": b}
 
 
 def _sizes(spec: ConvSpec, batch: int, inputs: int, outputs: int) -> dict[str, int]:
-    """`Convolution` in cpu/conv/convolution.h, which always has three dimensions."""
+    """The fields of `Convolution` in cpu/conv/convolution.h, which always has three dimensions."""
     dims = (Dim(1, 1), Dim(1, 1), *spec.geometry.dims)[-3:]
     fields = ("size", "out", "window", "stride", "dilation", "low")
     return {

@@ -34,6 +34,8 @@ def _from_steps(
     lacks: Objection[ConvSpec, ConvArgs] = no_objection,
     slower: Objection[ConvSpec, ConvArgs] = no_objection,
 ) -> Implementation[ConvSpec, ConvArgs]:
+    """An implementation whose passes are those of passes.py, on the steps that `kernels` gives."""
+
     def forward(
         spec: ConvSpec, target: Target, args: ConvArgs, wanted: ConvArgs | None
     ) -> tuple[Arrays, Arrays]:
@@ -56,7 +58,11 @@ def _from_steps(
 
 
 def _tangent(spec: ConvSpec, args: ConvArgs, dots: ConvArgs) -> Arrays:
-    """The product rule, on "xla": the reference's tangent would meet lax's slow cases."""
+    """The tangent of `y`, by the product rule. `dots` has the arguments' tangents, or None for 0.
+
+    Its convolutions run on "xla". Differentiating the reference would give some of lax's that are
+    very slow.
+    """
     linear = spec.without_activation(checks.accumulator_dtype(args.x.dtype, spec.out_dtype))
 
     def conv(operands: ConvArgs) -> jax.Array:
@@ -69,6 +75,7 @@ def _tangent(spec: ConvSpec, args: ConvArgs, dots: ConvArgs) -> Arrays:
         if not (x is None or kernel is None)
     ]
     total = functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(z)
+    # `conv` has applied the scale already, so this only adds the bias's and the side's tangents.
     dz = reference.before_activation(dataclasses.replace(spec, scale=1), total, dots)
     dy = jax.jvp(spec.activation.differentiable, (z,), (args.result.masked(spec, dz),))[1]
     return (dy.astype(spec.out_dtype),)
@@ -79,6 +86,7 @@ def _is_linear(spec: ConvSpec, moving: ConvArgs) -> bool:
 
 
 def _example_axes(spec: ConvSpec) -> tuple[ConvArgs, tuple[int, ...], tuple[int, ...]]:
+    """The batch axis of each argument, of `y`, and of the array that may be saved."""
     return ConvArgs._make([0, None, None, None if spec.shared_side else 0, 0, 0]), (0,), (0,)
 
 
@@ -87,8 +95,13 @@ def _splits(spec: ConvSpec, args: ConvArgs, wanted: ConvArgs) -> list[Split[Conv
 
 
 def _by_channels(spec: ConvSpec, args: ConvArgs) -> Split[ConvArgs]:
-    """Devices can take whole groups, or, of a single group, some of the channels of `y` each."""
+    """Gives each device some of the channels of `y`.
+
+    With several groups, a device takes whole ones, and reads only their channels of `x`. With one
+    group it reads all of `x`. A *unit* is what cannot be cut: a group, or one channel of `y`.
+    """
     channels, grouped = spec.channel_axis, spec.geometry.groups > 1
+    # These are the kernel's two axes of channels, and `in_kernel` is the one that is cut.
     features, inputs = (0, 1) if spec.channels_first else (channels, channels - 1)
     in_kernel = inputs if spec.transposed and not grouped else features
     units = spec.geometry.groups if grouped else args.kernel.shape[in_kernel]
@@ -105,6 +118,7 @@ def _by_channels(spec: ConvSpec, args: ConvArgs) -> Split[ConvArgs]:
 
 
 def _with_own_groups(spec: ConvSpec, target: Target) -> ConvSpec:
+    """The spec of one device's shard, which has only its share of the groups."""
     groups = max(spec.geometry.groups // target.channel_shards, 1)
     return dataclasses.replace(spec, geometry=dataclasses.replace(spec.geometry, groups=groups))
 

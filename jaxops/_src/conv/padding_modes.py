@@ -12,7 +12,7 @@ MODES = ("zeros", *_NUMPY_NAMES)
 
 
 def check(mode: str, dims: tuple[Dim, ...] = ()) -> None:
-    """Raises unless `mode` is one, and `x` has enough values for it, as PyTorch asks."""
+    """Raises unless `mode` is known and `x` is long enough for it, by PyTorch's rules."""
     checks.check_choice("padding_mode", mode, MODES)
     for dim in dims:
         sizes = (dim.size, dim.low, dim.high)
@@ -43,8 +43,10 @@ def pad(spec: ConvSpec, mode: str, x: jax.Array, lengths: jax.Array | None) -> j
 
 
 def _places(mode: str, dim: Dim, length: jax.Array) -> jax.Array:
-    """For each position of a padded row of this length, the one that it copies."""
-    at = jnp.arange(dim.low + dim.size + dim.high, dtype=jnp.int32)[None] - jnp.int32(dim.low)
+    """For each position of the padded row, the position of `x` that it copies."""
+    at: jax.Array = jnp.arange(dim.low + dim.size + dim.high, dtype=jnp.int32)[None] - jnp.int32(
+        dim.low
+    )
     if mode == "replicate":
         return jnp.clip(at, 0, length - 1)
     if mode == "circular":

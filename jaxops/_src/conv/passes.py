@@ -25,18 +25,18 @@ class Kept(enum.Enum):
 
 
 def kept(spec: ConvSpec, args: ConvArgs) -> Kept:
-    """What this call keeps, on any implementation."""
+    """What this call saves. Every implementation must save the same."""
     if spec.activation.is_identity:
         return Kept.NOTHING
     if spec.activation.output_tells_slope(spec.out_dtype):
         return Kept.OUTPUT
-    # The usual depthwise call costs less to repeat than its result does to write and read again.
+    # For the usual depthwise call, computing `z` again costs less than writing it and reading it.
     usual = len(spec.geometry.dims) < 3 and not (spec.transposed or spec.configured)
     return Kept.NOTHING if usual and spec.is_depthwise(args.kernel) else Kept.INPUT
 
 
 def residuals(spec: ConvSpec, args: ConvArgs, wanted: ConvArgs) -> list[jax.ShapeDtypeStruct]:
-    """For `Op.residuals`."""
+    """The shape and dtype of what is `kept`, for `Op.residuals`."""
     which = kept(spec, args)
     dtype = spec.out_dtype if which is Kept.OUTPUT else _narrow(spec, args)
     shape = spec.output_shape(args.x, args.kernel)
@@ -46,7 +46,10 @@ def residuals(spec: ConvSpec, args: ConvArgs, wanted: ConvArgs) -> list[jax.Shap
 def epilogue_gradient(
     spec: ConvSpec, y: jax.Array | None, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The gradients of the activation's input and of the bias. Without `y`, `dy` is the first."""
+    """Returns `dz` and the gradient of the bias.
+
+    `y` is None if there is no activation, or if `dy` has been taken through it already.
+    """
     dz = dy if y is None else spec.activation.gradient_from_output(y, dy)
     return dz, jnp.sum(dz, spec.other_axes)
 
@@ -57,7 +60,8 @@ class Kernels:
 
     Attributes:
         fused: The whole op.
-        kernel_gradient: `(spec, args, dz)`, before the scale. `dz` is 0 beyond each row's length.
+        kernel_gradient: Maps `(spec, args, dz)` to the kernel's gradient, which is not yet
+            multiplied by `spec.scale`. `dz` is 0 beyond each row's length.
         epilogue_gradient: As the function of that name.
         swap_axes: If the steps need channels last, how to get there.
         compiler_fuses: Whether it is XLA that fuses the epilogue into a library's convolution.
@@ -88,7 +92,7 @@ def forward(
     if which is Kept.NOTHING:
         return (y,), ()
     if kernels.compiler_fuses:
-        # Without this, XLA rewrites the slope in terms of the activation's input.
+        # Without this, XLA rewrites the slope in terms of `z`, and then cannot fuse the activation.
         y = lax.optimization_barrier(y)
     return (y,), (y,)
 
@@ -98,6 +102,7 @@ def backward(
 ) -> ConvArgs:
     """The gradients that are wanted."""
     which = kept(spec, args)
+    # First get `dz`. That takes the saved `z`, the saved `y`, or else `z` computed again.
     if not (kernels.reads_half and (which is Kept.OUTPUT or spec.activation.is_identity)):
         dy = dy.astype(checks.accumulator_dtype(dy.dtype))
     dy, y = args.result.masked(spec, dy), None
@@ -112,7 +117,8 @@ def backward(
     dz, dbias = kernels.epilogue_gradient(spec, y, dy)
     dx = dkernel = None
     if wanted.x:
-        # `dz` is already 0 beyond each row's length.
+        # The gradient of `x` is the adjoint convolution of `dz`. Its source needs no lengths,
+        # since `dz` is already 0 beyond them.
         source = args.result._replace(lengths=None)
         dx = kernels.fused(
             adjoint(spec, args), ConvArgs(dz, args.kernel, None, None, source, args.source)
@@ -157,8 +163,10 @@ def _before_activation(kernels: Kernels, spec: ConvSpec, args: ConvArgs) -> jax.
 
 
 def _wide(spec: ConvSpec, args: ConvArgs) -> np.dtype:
+    """The dtype in which `z` is computed."""
     return checks.accumulator_dtype(args.x.dtype, spec.out_dtype)
 
 
 def _narrow(spec: ConvSpec, args: ConvArgs) -> np.dtype:
+    """The dtype in which `z` is saved."""
     return _wide(spec, args) if spec.out_dtype == jnp.int8 else spec.out_dtype

@@ -39,7 +39,11 @@ def _convolve(spec: ConvSpec, x: jax.Array, kernel: jax.Array) -> jax.Array:
 def _within_segments(
     spec: ConvSpec, x: jax.Array, kernel: jax.Array, source: jax.Array, result: jax.Array
 ) -> jax.Array:
-    """Lays each output's window out in full, so that it can be masked, and steps over them."""
+    """The causal convolution in which no tap reaches into another segment.
+
+    Each output gets its own copy of its window, with zeros for the other segments. The copies lie
+    end to end, so a convolution whose stride is the window reads one for each output.
+    """
     (dim,), first = spec.geometry.dims, spec.channels_first
     places = jnp.arange(dim.out)[:, None] + dim.dilation * jnp.arange(dim.window)[None] - dim.low
     joined = (places >= 0)[None] & (jnp.take(source, places, 1, mode="clip") == result[..., None])

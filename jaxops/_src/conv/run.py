@@ -39,18 +39,18 @@ def convolve(call: Call, inputs: Inputs) -> jax.Array:
     source = result = Sequences()
     if lengths is not None:
         lengths = jnp.minimum(lengths, dim.size)
-        source, result = (
-            Sequences(lengths),
-            Sequences(geometry.lengths_after(lengths, dim, call.same)),
-        )
+        source = Sequences(lengths)
+        result = Sequences(geometry.lengths_after(lengths, dim, call.same))
     if resets is not None:
         segments = jnp.cumsum(resets, 1, jnp.int32)
         source = source._replace(segments=segments)
+        # In a stream, `x` starts with the state, whose positions have no outputs.
         result = result._replace(segments=segments[:, dim.size - dim.out :])
     if call.padding_mode != "zeros" and math.prod(shape) != 0:
         x = padding_modes.pad(spec, call.padding_mode, x, lengths)
         spec = dataclasses.replace(spec, geometry=spec.geometry.after_padding)
-        if lengths is not None:  # An empty row has no value of its own to pad with.
+        if lengths is not None:
+            # Each row is now padded to the full size, except that an empty one must read as zeros.
             source = Sequences(jnp.minimum(lengths, 1) * x.shape[spec.time_axis])
     if side is not None:
         side = lax.expand_dims(side, range(len(shape) - side.ndim))
@@ -62,7 +62,7 @@ def convolve(call: Call, inputs: Inputs) -> jax.Array:
 def _real(spec: ConvSpec, args: ConvArgs, implementation: str | None) -> jax.Array:
     shape = spec.output_shape(args.x, args.kernel)
     dtype = checks.common_dtype(args.x.dtype, args.kernel.dtype)
-    if args.x.size == 0 or math.prod(shape) == 0:
+    if args.x.size == 0 or math.prod(shape) == 0:  # No implementation has to take empty arrays.
         wide = checks.accumulator_dtype(dtype, spec.out_dtype)
         return passes.epilogue(spec, jnp.zeros_like(args.x, wide, shape), args)
     args = args._replace(x=args.x.astype(dtype), kernel=args.kernel.astype(dtype))
@@ -85,17 +85,22 @@ def _complex(spec: ConvSpec, args: ConvArgs, implementation: str | None) -> jax.
             if x is not None and kernel is not None:
                 real = ConvArgs(x, kernel, *addends, args.source, args.result)
                 terms.append(_real(spec, real, implementation))
-                addends = (None, None)
+                addends = (None, None)  # Only the first product adds the bias and the side input.
         totals.append(functools.reduce(jnp.add, terms))
     return lax.complex(*totals)
 
 
 def output_spec(spec: ConvSpec, inputs: Inputs) -> PartitionSpec:
-    """`x`'s sharding wherever its size is kept, and otherwise the kernel's for the channels."""
+    """The sharding of `y` on a mesh with explicit axes.
+
+    The batch, and any spatial axis that keeps its size, are sharded as in `x`. The channels are
+    sharded as the kernel's output channels are, unless those mesh axes are already in use.
+    """
     shape = spec.output_shape(inputs.x, inputs.kernel)
     sizes = zip(sharding.axes_of(inputs.x), inputs.x.shape, shape, strict=True)
     axes = [names if before == after else None for names, before, after in sizes]
-    written = (1 if spec.transposed else 0) if spec.channels_first else -1 - spec.transposed
+    features, inputs_per_group = (0, 1) if spec.channels_first else (-1, -2)
+    written = inputs_per_group if spec.transposed else features
     axes[spec.channel_axis] = None
     names = sharding.axes_of(inputs.kernel)[written]
     if not set(jax.tree.leaves(names)) & set(jax.tree.leaves(axes)):

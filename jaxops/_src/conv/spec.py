@@ -26,8 +26,8 @@ class ConvSpec:
     scale: float = 1.0
     side_scale: float = 1.0
     activation: Activation = Activation()  # noqa: RUF009 (it is immutable)
-    shared_side: bool = False  # all examples have the same side input
-    configured: bool = False  # the caller's `config` describes one cuDNN call
+    shared_side: bool = False  # whether all examples have the same side input
+    configured: bool = False  # whether a `config` was given, which asks for one cuDNN call
 
     @property
     def channel_axis(self) -> int:
@@ -46,12 +46,16 @@ class ConvSpec:
         return 2 if self.channels_first else 1
 
     def group_sizes(self, kernel: jax.Array) -> tuple[int, int]:
-        """One group's channels in the image, and in the features."""
-        features, inputs = kernel.shape[:2] if self.channels_first else kernel.shape[:-3:-1]
+        """How many channels one group has in the image, and how many in the features."""
+        shape = kernel.shape
+        features, inputs = shape[:2] if self.channels_first else (shape[-1], shape[-2])
         return inputs, features // self.geometry.groups
 
     def is_depthwise(self, kernel: jax.Array) -> bool:
-        """Whether each channel of the image is a group. From one channel to many is dense."""
+        """Whether each channel of the image is a group of its own.
+
+        A call from a single channel to many counts as dense instead.
+        """
         inputs, outputs = self.group_sizes(kernel)
         return inputs == 1 and (self.geometry.groups > 1 or outputs == 1)
 
@@ -66,7 +70,7 @@ class ConvSpec:
         return dataclasses.replace(self, activation=Activation(), out_dtype=out_dtype)
 
     def over_channels(self, flags: jax.Array) -> jax.Array:
-        """`[B, T]`, made to broadcast against `x` or `y`."""
+        """Gives a `[B, T]` array an axis for the channels, so it broadcasts against `x` or `y`."""
         return jnp.expand_dims(flags, self.channel_axis)
 
 

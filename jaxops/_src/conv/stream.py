@@ -71,6 +71,7 @@ def _step(call: Call, inputs: Inputs, state: jax.Array | None) -> Step:
     spec, x, lengths, resets = call.spec, inputs.x, inputs.lengths, inputs.resets
     (dim,), axis = spec.geometry.dims, spec.time_axis
     lengths = None if lengths is None else jnp.minimum(lengths, dim.size)
+    # `joined` is the chunk after what precedes it: the state, or the padding of a first chunk.
     if state is not None:
         joined = jnp.concatenate([state.astype(x.dtype), x], axis)
     elif call.padding_mode == "zeros":
@@ -81,7 +82,8 @@ def _step(call: Call, inputs: Inputs, state: jax.Array | None) -> Step:
     ends = None if lengths is None else lengths + dim.low
     resets = None if resets is None else jnp.pad(resets, ((0, 0), (dim.low, 0)))
     if state is None and call.padding_mode == "zeros":
-        y = run.convolve(call, inputs)  # A first chunk is often long, and this way is not copied.
+        # A first chunk is often long, so the op pads it rather than read the copy in `joined`.
+        y = run.convolve(call, inputs)
     else:
         unpadded = dataclasses.replace(spec, geometry=spec.geometry.after_padding)
         y = run.convolve(
@@ -89,6 +91,7 @@ def _step(call: Call, inputs: Inputs, state: jax.Array | None) -> Step:
             inputs._replace(x=joined, lengths=ends, resets=resets),
         )
 
+    # The new state is the last `dim.low` positions of `joined`, counted from each row's own end.
     starts = jnp.full((x.shape[0], 1), dim.size, jnp.int32) if lengths is None else lengths[:, None]
     places = starts + jnp.arange(dim.low, dtype=jnp.int32)[None]
     if lengths is None:

@@ -25,10 +25,11 @@ def by_phases(
     kernel: jax.Array,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """Position `m * stride + p` of the padded image sees only the taps `j * stride + p`.
+    """Computes the transpose by *phases*, where phase p is every `stride`th position from p on.
 
-    So each phase p is a convolution of stride 1. Phases with equally many taps become extra
-    output channels of one convolution, and there are at most two such runs per dimension.
+    Position `m * stride + p` of the padded image sees only the taps `j * stride + p`, so each phase
+    is a convolution of stride 1. Phases with equally many taps form a *run*, and become extra
+    output channels of one convolution. There are at most two runs per dimension.
     `dtype` is that of `forward`'s results, if not that of its operands.
     """
     dims = list(geometry.dims)
@@ -36,9 +37,11 @@ def by_phases(
         features, dims = _without_stride(features, dims)
     rank, batch, groups = len(dims), features.shape[0], geometry.groups
     inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
+    # This is how many positions each phase must have to cover the image.
     counts = [-(-(dim.low + dim.size) // dim.stride) - dim.low // dim.stride for dim in dims]
 
     def run(ranges: tuple[range, ...]) -> jax.Array:
+        """One run per dimension, as `[N, count, phases, count, phases, ..., groups, inputs]`."""
         part, sub_dims = kernel, []
         for axis, (dim, phases, count) in enumerate(zip(dims, ranges, counts, strict=True)):
             part = _taps_and_phases(part, 2 * axis, dim.stride, phases)
@@ -47,7 +50,7 @@ def by_phases(
             sub_dims.append(sub._replace(low=low, high=count + sub.span - 1 - dim.out - low))
         taps, widths = part.shape[: 2 * rank : 2], part.shape[1 : 2 * rank : 2]
         shape = (batch, *counts, groups, *widths, inputs)
-        if 0 in taps:
+        if 0 in taps:  # A window narrower than its stride never reaches these phases.
             result = jnp.zeros(shape, dtype or features.dtype)
         else:
             part = part.reshape(*part.shape[:-1], groups, outputs)
@@ -60,6 +63,7 @@ def by_phases(
 
     runs = [_runs(dim) for dim in dims]
     parts = [run(ranges) for ranges in itertools.product(*runs)]
+    # Joining the runs and merging each `[count, phases]` into one axis interleaves the phases.
     for axis in reversed(range(rank)):
         step = len(runs[axis])
         starts = range(0, len(parts), step)
@@ -79,7 +83,10 @@ def suits_overlap_add(geometry: Geometry, kernel: jax.Array) -> bool:
 def by_overlap_add(
     transposed: Forward, geometry: Geometry, features: jax.Array, kernel: jax.Array
 ) -> jax.Array:
-    """Treats the taps along the last axis as channels, then adds up the overlapping windows."""
+    """Computes the transpose by treating the taps along the last spatial axis as extra channels.
+
+    That gives a whole window of the image for each feature. The windows overlap, and are added up.
+    """
     *others, last = geometry.dims
     channels, overlaps = kernel.shape[-2], -(-last.window // last.stride)
     merged = kernel.reshape(*kernel.shape[:-3], 1, last.window * channels, kernel.shape[-1])
@@ -100,6 +107,7 @@ def by_overlap_add(
 
 
 def _runs(dim: Dim) -> list[range]:
+    """The phases that have one tap more than the rest, and then the rest."""
     longer = dim.window % dim.stride
     return [run for run in (range(longer), range(longer, dim.stride)) if run]
 

@@ -27,7 +27,7 @@ class Given(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The same, checked."""
+    """The arrays of a call, once they have been checked."""
 
     x: jax.Array
     kernel: jax.Array
@@ -39,11 +39,11 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """The op's spec, and what is dealt with before the op."""
+    """The static part of a call: the op's spec, and the options that run.py applies around it."""
 
     spec: ConvSpec
     padding_mode: str
-    same: bool  # the padding is "SAME" or "SAME_LOWER"
+    same: bool  # whether the padding is "SAME" or "SAME_LOWER"
     implementation: str | None
 
 
@@ -51,7 +51,7 @@ def check_call(given: Given, options: Options) -> tuple[Call, Inputs]:
     """Returns the description of a call and its arrays, or raises."""
     x, kernel = _check_operands(given.x, given.kernel)
     is_complex = jnp.iscomplexobj(x) or jnp.iscomplexobj(kernel)
-    dtype = checks.common_dtype(*(real_dtype(each.dtype) for each in (x, kernel)))
+    dtype = checks.common_dtype(*(_real_dtype(each.dtype) for each in (x, kernel)))
     first = checks.as_bool("channels_first", options.channels_first)
     groups = checks.as_int("groups", options.groups, 1)
     _check_channels(x.shape, kernel.shape, groups, first, options.transposed)
@@ -91,18 +91,17 @@ def check_call(given: Given, options: Options) -> tuple[Call, Inputs]:
         _check_lengths(given.lengths, x.shape),
         _check_resets(given.resets, x.shape, spec, options),
     )
-    return Call(
-        spec, options.padding_mode, geometry.is_same(options.padding), options.implementation
-    ), inputs
+    same = geometry.is_same(options.padding)
+    return Call(spec, options.padding_mode, same, options.implementation), inputs
 
 
-def real_dtype(dtype: np.dtype) -> np.dtype:
+def _real_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype of a number's real part."""
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 def as_lengths(value: ArrayLike) -> jax.Array:
-    """Lengths of any shape, as int32 that is at least 0."""
+    """Checks lengths of any shape. Returns them as int32, with negative ones raised to 0."""
     lengths = checks.as_index_array("lengths", value)
     if not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise TypeError(
@@ -137,7 +136,8 @@ def _check_operands(x: ArrayLike, kernel: ArrayLike) -> tuple[jax.Array, jax.Arr
 
 def _check_channels(x: Shape, kernel: Shape, groups: int, first: bool, transposed: bool) -> None:
     def misfit(first: bool) -> str | None:
-        has, features, per_group = (x[1], *kernel[:2]) if first else (x[-1], *kernel[:-3:-1])
+        """What is wrong with the channels, if the layout is the one that `first` says."""
+        has, features, per_group = (x[1], *kernel[:2]) if first else (x[-1], kernel[-1], kernel[-2])
         reads = features if transposed else per_group * groups
         if has != reads:
             return f"x has {has} channels, but kernel reads {reads} with groups={groups}"

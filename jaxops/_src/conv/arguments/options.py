@@ -15,7 +15,7 @@ from jaxops._src.conv.cudnn.activation_mode import ActivationMode, as_activation
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 from jaxops._src.conv.geometry import Padding
 
-_LEAK = 0.01  # of "leaky_relu" by name, as in jax.nn and PyTorch
+_LEAK = 0.01  # the default slope of "leaky_relu", as in jax.nn and PyTorch
 
 
 class Options(NamedTuple):
@@ -61,8 +61,6 @@ def check_scales(options: Options, has_side_input: bool) -> tuple[float, float]:
     for name in ("serialized_graph", "reordered_int8_nchw_vect"):
         if getattr(config, name):
             raise ValueError(f"config.{name} describes work that only cuDNN can do; clear it")
-    for name in ("conv_result_scale", "side_input_scale", "leakyrelu_alpha"):
-        checks.as_float(f"config.{name}", getattr(config, name))
     return config.conv_result_scale, config.side_input_scale
 
 

@@ -54,7 +54,11 @@ def slower(spec: ConvSpec, target: Target, args: ConvArgs) -> str | None:
 def forward(
     spec: ConvSpec, target: Target, args: ConvArgs, wanted: ConvArgs | None
 ) -> tuple[Arrays, Arrays]:
-    """One launch. Our backward pass reads nothing that is saved, so XLA drops a second one."""
+    """Computes `y` in one launch.
+
+    It must also save what every implementation saves, which may take a second launch for `z`. The
+    backward pass below reads nothing that is saved, so XLA then drops that launch.
+    """
     kept = passes.Kept.NOTHING if wanted is None else passes.kept(spec, args)
     moves, spec, args = layout.Layout.of(spec, args, layout.by_xla)
     spec, args = _as_the_kernel_takes(spec, args)
@@ -73,11 +77,14 @@ def backward(
     saved: Arrays,
     cotangents: Cotangents,
 ) -> ConvArgs:
-    """One launch for `dz` and the weights, or two if the window is large, and one for `x`."""
+    """Computes `dz` and the weights' gradients in one launch, and the gradient of `x` in another.
+
+    With a large window, the first two take a launch each.
+    """
     assert cotangents[0] is not None
     moves, spec, given = layout.Layout.of(spec, args, layout.by_xla)
     spec, args = _as_the_kernel_takes(spec, given)
-    # `dz` loses nothing that either x or y could hold.
+    # `dz` is written in `out_dtype`, which must be as exact as both `x` and `y`.
     spec = dataclasses.replace(spec, out_dtype=checks.common_dtype(args.x.dtype, spec.out_dtype))
     dz, shares = moves.data_in(cotangents[0]), None
     if not spec.activation.is_identity:
@@ -97,7 +104,7 @@ def backward(
     if shares is None:
         dbias = dz.sum(spec.other_axes, jnp.float32)
     else:
-        total = shares.sum(0)
+        total = shares.sum(0)  # It has a row for each tap, and a last one for the bias.
         dkernel, dbias = total[:-1].reshape(args.kernel.shape) * spec.scale, total[-1]
     dside = passes.side_gradient(spec, given, dz)
     return moves.args_out(ConvArgs._make([dx, dkernel, dbias, dside, None, None]))
@@ -124,7 +131,10 @@ def _launch(
     dy: jax.Array | None = None,
     gradients: bool = False,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Returns y, or dz given `dy`, and each thread's share of the gradients if they are asked."""
+    """Runs the kernel: forward to get `y`, or with `dy` backward to get `dz`.
+
+    With `gradients`, the second result has each thread's share of the weights' gradients.
+    """
     assert target.gpu
     kernel = plan.depthwise(spec, args, target.gpu, None if dy is None else dy.dtype, gradients)
     writes = dy is None or not spec.activation.is_identity
@@ -133,7 +143,7 @@ def _launch(
     out, shares = cuda.launch(
         kernel,
         target,
-        [*args[:4], *args.source, *args.result, dy],
+        [args.x, args.kernel, args.bias, args.side_input, *args.source, *args.result, dy],
         [
             result if writes else None,
             jax.ShapeDtypeStruct(shape, jnp.float32) if gradients else None,

@@ -25,20 +25,21 @@ _WIDEST_ACCESS = 16  # bytes
 class Tiling(NamedTuple):
     """What one thread holds, and how many threads each processor is given."""
 
-    lanes: int
-    height: int
+    lanes: int  # channels
+    height: int  # of its tile of results
     width: int
     threads: int
 
 
-# For each kind of window, the fastest of 12 to 15 without and with the gradients of the taps, as a
-# simpler kernel ran them on an H200 at 4 and 31 taps, 3 x 3 and 7 x 7. A thread with gradients
-# writes them once, so there it pays to have few threads that each take many tiles.
+# Each kind of window has two tilings: without the taps' gradients, and with them. Each was the
+# fastest of 12 to 15 that a simpler kernel ran on an H200, at 4 and 31 taps, 3 x 3 and 7 x 7. A
+# thread writes its gradients only once, so with them it pays to have few threads with many tiles.
 _SHORT_LINE = Tiling(4, 1, 16, 2**20), Tiling(4, 1, 8, 512)
 _LONG_LINE = Tiling(2, 1, 16, 4096), Tiling(2, 1, 32, 1024)
 _SMALL_PLANE = Tiling(4, 2, 4, 1024), Tiling(8, 2, 2, 512)
 _LARGE_PLANE = Tiling(2, 4, 4, 4096), Tiling(2, 4, 7, 512)
-# With gradients, the fastest of those timed that leave registers to spare.
+# These are for a thread that needs more registers than usual beside its gradients. Each was the
+# fastest of the timed tilings that leave some to spare.
 _CROWDED_LINE = Tiling(2, 1, 16, 1024)
 _CROWDED_SMALL_PLANE = Tiling(2, 4, 4, 1024)
 _CROWDED_LARGE_PLANE = Tiling(2, 4, 4, 256)
@@ -105,7 +106,7 @@ def _tiling(
     """The measured tiling of the nearest kind, or a smaller one where that would spill."""
     taps, size = spec.geometry.taps, args.x.dtype.itemsize
     strided = max(dim.stride for dim in dims) > 1
-    # Such a thread holds more than those that were timed with the largest tiles.
+    # A stride, an activation or segments each take registers that the timed threads did not need.
     crowded = gradients and (
         strided or not spec.activation.is_identity or args.source.segments is not None
     )
@@ -115,7 +116,7 @@ def _tiling(
         if dims[0].window > 1:  # The line runs down a column.
             tiling = tiling._replace(height=tiling.width, width=1)
     elif taps <= 9:
-        # The compiler for Blackwell spills the fastest tiling, and so does a stride.
+        # The fastest tiling spills registers when it is compiled for Blackwell, or with a stride.
         spills = gradients and size == 2 and (strided or gpu.capability >= 100)
         tiling = _CROWDED_SMALL_PLANE if spills else _SMALL_PLANE[gradients]
     else:
@@ -129,7 +130,7 @@ def _tiling(
 
 
 def _axis(dim: Dim, gaps: int, most: int) -> dict[str, int]:
-    """The constants of `Axis` in axis.h, for even tiles of about `most` results."""
+    """The constants of `Axis` in axis.h, for tiles of equal size with about `most` results."""
     spacing = dim.dilation // math.gcd(dim.stride, dim.dilation)
     in_step = -(-dim.out // spacing)  # results that lie `spacing` apart from the first
     size = -(-in_step // -(-in_step // most))

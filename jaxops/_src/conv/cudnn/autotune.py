@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Callable
 
-from jaxops._src.conv.cudnn import hlo, schema
+from jaxops._src.conv.cudnn import fields, hlo, schema
 from jaxops._src.conv.cudnn.call import ConvCall
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 from jaxops._src.conv.cudnn.pasted import PastedText
 from jaxops._src.conv.cudnn.textproto import Field, TextProto
 
-# The members of a result's `oneof`: it may hold only one.
+# These fields of a result are a `oneof`, so it may hold only one of them.
 _CHOICES = "algorithm conv cuda_conv_plan other gemm triton custom_kernel_fusion"
 _HOW_TO_DUMP = (
     "pass the text of the file that XLA writes under --xla_gpu_dump_autotune_results_to="
@@ -61,7 +61,7 @@ def pin_conv_algorithms(
         raise file.error(newer[0].start, f"{problem}; {_HOW_TO_DUMP}, in both runs")
     if not file.root.named("version", "results", "convs"):
         raise file.error(0, f"found neither version nor results; {_HOW_TO_DUMP}")
-    parsed = file.parse("File")
+    parsed = file.parse(schema.new_message("File"))
     pieces, copied_to = [], 0
     name = "results" if file.root.named("results") else "convs"
     entries = [entry for entry in file.root.named(name) if entry.is_message]
@@ -71,15 +71,16 @@ def pin_conv_algorithms(
         call = _read_call(file, entry, message)
         if call is None or (chosen := choose(call)) is None:
             continue
-        algorithm = _check_choice(file, entry, call, chosen)
-        if algorithm != _algorithm_of(call.config):
-            start, end, new = _edit(file, entry, algorithm)
+        _check_choice(file, entry, call, chosen)
+        if _algorithm_of(chosen) != _algorithm_of(call.config):
+            start, end, new = _edit(file, entry, chosen)
             pieces += [autotune_text[copied_to:start], new]
             copied_to = end
     return "".join(pieces) + autotune_text[copied_to:]
 
 
-def _read_call(file: TextProto, entry: Field, message: schema.Message) -> ConvCall | None:
+def _read_call(file: TextProto, entry: Field, message: schema.Entry) -> ConvCall | None:
+    """The entry's convolution, with the algorithm that the file holds. None for any other op."""
     if not entry.named("hlo"):
         raise file.error(entry.start, "this entry has no hlo")
     try:
@@ -90,8 +91,8 @@ def _read_call(file: TextProto, entry: Field, message: schema.Message) -> ConvCa
         raise file.error(entry.named("hlo")[0].start, str(error)) from None
     if not calls:
         return None
-    _choice(file, entry)
-    algorithm = schema.read_algorithm(message.result.algorithm)
+    _choice(file, entry)  # This refuses a result that holds two algorithms.
+    algorithm = fields.read_algorithm(message.result.algorithm)
     if message.result.HasField("conv"):
         algorithm["algorithm"] = message.result.conv.algorithm
         algorithm["tensor_ops_enabled"] = message.result.conv.tensor_ops_enabled
@@ -99,6 +100,7 @@ def _read_call(file: TextProto, entry: Field, message: schema.Message) -> ConvCa
 
 
 def _choice(file: TextProto, entry: Field) -> Field | None:
+    """The field of the entry's result that holds its algorithm, if there is one."""
     found = [each for result in entry.named("result") for each in result.named(*_CHOICES.split())]
     if len(found) > 1:
         problem = f"{found[1].name} repeats the {found[0].name} before it; keep one"
@@ -106,11 +108,12 @@ def _choice(file: TextProto, entry: Field) -> Field | None:
     return found[0] if found else None
 
 
-def _algorithm_of(config: CudnnConvBackendConfig) -> schema.Fields:
-    return {name: getattr(config, name) for name in schema.ALGORITHM_FIELDS}
+def _algorithm_of(config: CudnnConvBackendConfig) -> list[object]:
+    return [getattr(config, name) for name in fields.ALGORITHM_FIELDS]
 
 
-def _check_choice(file: TextProto, entry: Field, call: ConvCall, chosen: object) -> schema.Fields:
+def _check_choice(file: TextProto, entry: Field, call: ConvCall, chosen: object) -> None:
+    """Raises unless `chosen` is a config that asks to change nothing but the algorithm."""
     if not isinstance(chosen, CudnnConvBackendConfig):
         raise TypeError(
             f"choose must return a CudnnConvBackendConfig or None, got {chosen!r:.80}; for "
@@ -119,26 +122,25 @@ def _check_choice(file: TextProto, entry: Field, call: ConvCall, chosen: object)
     for field in dataclasses.fields(chosen):
         name, value = field.name, getattr(chosen, field.name)
         current = getattr(call.config, name)
-        unset = (field.default, schema.PROTO_DEFAULTS.get(name, field.default))
-        if name not in schema.ALGORITHM_FIELDS and value != current and value not in unset:
+        unset = (field.default, fields.PROTO_DEFAULTS.get(name, field.default))
+        if name not in fields.ALGORITHM_FIELDS and value != current and value not in unset:
             raise file.error(
                 entry.start,
                 f"choose returned {name}={value!r} for a call that has {current!r}, but an "
                 "autotune file sets only the algorithm; give that config to conv, and here "
                 "return dataclasses.replace(call.config, algorithm=...)",
             )
-    return _algorithm_of(chosen)
 
 
-def _edit(file: TextProto, entry: Field, algorithm: schema.Fields) -> tuple[int, int, str]:
+def _edit(file: TextProto, entry: Field, chosen: CudnnConvBackendConfig) -> tuple[int, int, str]:
     """Returns the span of the text to replace, and its replacement."""
     from google.protobuf import text_format
 
     message = schema.new_message("Algorithm")
-    schema.write_algorithm(algorithm, message)
+    fields.write_algorithm(chosen, message)
     parts = [text_format.MessageToString(message, as_one_line=True)]
     choice, known = _choice(file, entry), schema.field_names("Algorithm")
-    if choice and choice.name == "algorithm":  # keep the fields of a newer XLA
+    if choice and choice.name == "algorithm":  # Keep any fields of a newer XLA.
         kept = (child for child in choice.children if child.name not in known)
         parts += [file.text[child.start : child.end] for child in kept]
     new = " ".join(filter(None, ["algorithm {", *parts, "}"]))

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxops._src.conv.cudnn import schema
+from jaxops._src.conv.cudnn import fields, schema
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 
@@ -128,7 +128,7 @@ class ConvCall:
             if getattr(config, field):
                 parts.append(f"{field}={getattr(config, field)!r}")
         lines.append(f"config: {' '.join(parts)}")
-        if schema.has_algorithm(vars(config)):
+        if fields.has_algorithm(config):
             lines.append(
                 f"algorithm: {config.algorithm} {schema.MATH_TYPES[config.tensor_ops_enabled]} "
                 f"tuning_knobs={dict(config.tuning_knobs)} workspace_size={config.workspace_size}"

@@ -1,15 +1,16 @@
 """`CudnnConvBackendConfig`: the scales, activation and algorithm of one convolution."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Mapping
+from typing import ClassVar, Self
 
 import jax
 
 from jaxops._src import checks
 from jaxops._src.conv.cudnn import json_fields, pasted_json, wire
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode, as_activation_mode
-from jaxops._src.conv.cudnn.schema import INT64, PROTO_DEFAULTS, UINT64
+from jaxops._src.conv.cudnn.fields import PROTO_DEFAULTS
+from jaxops._src.conv.cudnn.schema import INT64, UINT64
 
 
 @jax.tree_util.register_static
@@ -56,8 +57,8 @@ class CudnnConvBackendConfig:
     serialized_graph: str | None = None
     unknown_fields: bytes = b""
 
-    # An empty `algorithm` message means the same as none, but is two bytes. `from_bytes` sets
-    # this on its result, so that those are written back; it is no part of the value.
+    # An empty `algorithm` message means the same as none, but takes two bytes. `from_bytes` sets
+    # this on its result so that `to_bytes` writes them back. Comparisons and hashes ignore it.
     _keep_algorithm: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -96,7 +97,7 @@ class CudnnConvBackendConfig:
             '08 03 10 01 21 00 00 00 00 00 00 f0 3f'
         """
         legacy = self._is_legacy(schema)
-        data = wire.encode(vars(self), legacy=legacy, keep_algorithm=self._keep_algorithm)
+        data = wire.encode(self, legacy=legacy, keep_algorithm=self._keep_algorithm)
         delimited = checks.as_bool("length_delimited", length_delimited)
         return wire.with_length(data) if delimited else data
 
@@ -153,7 +154,7 @@ class CudnnConvBackendConfig:
             '{"cudnn_conv_backend_config":{"activation_mode":"kNone"'
         """
         legacy = self._is_legacy(schema)
-        return json_fields.write(vars(self), legacy=legacy, keep_algorithm=self._keep_algorithm)
+        return json_fields.write(self, legacy=legacy, keep_algorithm=self._keep_algorithm)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -235,7 +236,7 @@ def _as_int_in(name: str, value: object, bounds: range) -> int:
     return number
 
 
-def _as_knobs(value: Any) -> tuple[tuple[int, int], ...]:
+def _as_knobs(value: Mapping[int, int] | Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     try:
         pairs = [(k, v) for k, v in (value.items() if isinstance(value, Mapping) else value)]
     except (TypeError, ValueError):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from jaxops._src.conv.cudnn import schema
 from jaxops._src.conv.cudnn.call import ConvCall
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
+from jaxops._src.conv.cudnn.fields import read_config
 from jaxops._src.conv.cudnn.instruction import InstructionReader
 from jaxops._src.conv.cudnn.json_fields import WRAPPER
 from jaxops._src.conv.cudnn.pasted import SPACE, PastedText
@@ -15,7 +16,8 @@ from jaxops._src.conv.cudnn.textproto import TextProto
 
 FUSION = "__cudnn$fusion"
 
-# "Trying algorithm eng28{k2=3,k3=0} for conv %name = SHAPE "; a legacy algorithm is "1" or "1#TC".
+# A tuning log says "Trying algorithm eng28{k2=3,k3=0} for conv %name = SHAPE " before the opcode.
+# A legacy algorithm is "1", or "1#TC" with tensor cores.
 _TRIED = re.compile(
     r"algorithm\s*+(?:eng)?(-?[0-9]{1,18})(\{[k0-9=,\s-]*+\})?(#TC)?"
     rf"{SPACE}for{SPACE}conv(?:[^=]*+=)?[^=]*+\Z"
@@ -59,8 +61,8 @@ def denylist_config(source: PastedText, low: int, call: int, high: int) -> Cudnn
     lines = source.lines(inner.end(), source.closing(inner.end() - 1, high) - 1)
     text = re.sub(r"\\{1,16}[nrt]", " ", "\n".join(lines))
     try:
-        message = TextProto(WRAPPER, text).parse("Config", strict=True)
-        return CudnnConvBackendConfig(**schema.read_config(message))
+        message = TextProto(WRAPPER, text).parse(schema.new_message("Config"), strict=True)
+        return CudnnConvBackendConfig(**read_config(message))
     except ValueError as error:
         raise source.error(inner.start(), f"in this denylist entry: {error}") from None
 
@@ -82,7 +84,7 @@ def fused_calls(source: PastedText) -> Iterator[tuple[int, ConvCall]]:
                 if marked or (op == "convolution" and name in plans):
                     config = CudnnConvBackendConfig(plans.get(name, 0), tensor_ops_enabled=False)
                     fields = reader.read(at, stop)
-                    fields.update(target=FUSION, config=config, fused_ops=others)
+                    fields |= {"target": FUSION, "config": config, "fused_ops": others}
                     yield at, ConvCall(**fields)
 
 
@@ -90,7 +92,8 @@ def _computations(source: PastedText, low: int, high: int) -> Iterator[tuple[int
     """Yields where each computation starts, and its name."""
     for match in _COMPUTATION.finditer(source.text, low, high):
         start, end = match.span(2)
-        if not match[1]:  # Only a line break, real or spelled \n, parts it from the word before.
+        if not match[1]:
+            # With no %, only a line break, real or spelled \n, separates it from the word before.
             start = max(start + (source.text[start - 1] == "\\"), source.line_start(end - 1))
         yield match.start(), source.text[start:end]
 

@@ -10,10 +10,11 @@ from jaxops._src.conv.cudnn.instruction import InstructionReader
 from jaxops._src.conv.cudnn.pasted import QUOTE, PastedText
 
 _OPCODE = re.compile(r"custom-call\(")
-# Loose about the quote, so that one spelled strangely is an error and not a missed call.
-# __cudnn$convReorderFilter only shuffles a kernel.
+# This accepts anything in place of the quote, so that an odd one gives an error, not a missed call.
+# It leaves out __cudnn$convReorderFilter, which only shuffles a kernel.
 _CONV_TARGET = re.compile(r"custom_call_target\s*+=[^_]{0,24}__cudnn\$conv(?!Reorder)")
 _ANY_TARGET = re.compile(r'custom_call_target\s*+=\s*+\\*+"[^"]*+"')
+# A custom call whose first attribute is `window` is a convolution, even if its target is cut off.
 _WINDOW_FIRST = re.compile(r"[^=]*+(?<=window)=")
 
 
@@ -65,13 +66,15 @@ def read_calls(source: PastedText) -> list[ConvCall]:
         _refuse_stray_target(source, reader.position, end)
         if "config" not in found and reader.take(QUOTE):  # The instruction is a quoted field.
             found["config"] = context.denylist_config(source, previous, reader.position, end)
-        config = found.pop("config", None) or CudnnConvBackendConfig().clear()
-        config = context.with_tried_algorithm(config, text[max(previous, start - 1024) : start])
-        calls[start] = ConvCall(config=config, **found)
+        config = found.get("config") or CudnnConvBackendConfig().clear()
+        before = text[max(previous, start - 1024) : start]
+        found["config"] = context.with_tried_algorithm(config, before)
+        calls[start] = ConvCall(**found)
     return [calls[position] for position in sorted(calls)]
 
 
 def _refuse_stray_target(source: PastedText, start: int, end: int) -> None:
+    """Raises if a convolution's target lies here, outside any instruction that was read."""
     if match := _CONV_TARGET.search(source.text, start, end):
         raise source.error(
             match.start(),

@@ -1,13 +1,12 @@
-"""One convolution's instruction in HLO text, which no library reads when it stands alone."""
+"""Reading one convolution's instruction in HLO text, which no library does when it stands alone."""
 
 import re
-from collections.abc import Callable
+from typing import TypedDict
 
 from jaxops._src.conv.cudnn import json_fields, pasted_json
 from jaxops._src.conv.cudnn.call import WINDOW_DEFAULTS, Shape, Window
 from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 from jaxops._src.conv.cudnn.pasted import QUOTE, SPACE, STRING, PastedText
-from jaxops._src.conv.cudnn.schema import Fields
 
 _DIM = r"\s*+(?:<=)?[0-9]{1,19}\s*+"
 _ARRAY = rf"(pred|bf16|[sufc][0-9][0-9a-z]{{0,12}})\[((?:{_DIM}(?:,{_DIM}){{0,63}})?)\]"
@@ -17,12 +16,30 @@ _WORD = rf"{STRING}|[\w.%>-]++"
 _SIZES = r"[0-9]{1,19}(?:x[0-9]{1,19})*+"
 _PADS = r"-?[0-9]{1,19}_-?[0-9]{1,19}(?:x-?[0-9]{1,19}_-?[0-9]{1,19})*+"
 
-# What comes before a known place is matched on a reversed slice of bounded length.
+# An instruction is found by its opcode, and its name and result come before that. Python's patterns
+# only match forwards, so these two are written backwards, for a reversed slice of the text.
 _LOOK_BACK = 512
 _REVERSED_RESULT = re.compile(
     r"(?:\s++|[nr]\\++)*+(?:\)(?:[^()]++|\)[^()]*+\()*+\(|(?:\}[^{}]*+\{)?\][^\[\]]*+\[\w++)"
 )
 _REVERSED_NAME = re.compile(r"\s*+=\s*+([\w.-]++)([%\\]?)")
+
+
+class CallFields(TypedDict, total=False):
+    """The arguments of a `ConvCall`, as far as they have been read."""
+
+    target: str
+    config: CudnnConvBackendConfig
+    name: str | None
+    operand_shapes: tuple[Shape | None, ...]
+    result_shape: Shape | None
+    window: Window
+    dim_labels: str
+    feature_group_count: int
+    batch_group_count: int
+    precision: str | None
+    convolution_kind: str
+    fused_ops: tuple[str, ...]
 
 
 class InstructionReader:
@@ -34,31 +51,21 @@ class InstructionReader:
         self._shapes: dict[str | None, Shape] = {}
         self._defined_to = 0
 
-    def read(self, start: int, end: int) -> Fields:
+    def read(self, start: int, end: int) -> CallFields:
         """Returns the fields of `ConvCall` that the instruction with its opcode at `start` has."""
         self._define_shapes(start)
         self.position, self._end = self._text.index("(", start) + 1, end
-        found: Fields = {"operand_shapes": self._operands()}
+        found: CallFields = {"operand_shapes": self._operands()}
         if result := _REVERSED_RESULT.match(self._reversed_before(start)):
             shape = re.match(rf"[( ]*+{_ARRAY}", self._text[start - result.end() : start])
             found["name"] = self._name_before(start - result.end())
-            found["result_shape"] = shape and _shape(shape)
-        readers: dict[str, tuple[str, Callable[[], object]]] = {
-            "custom_call_target": ("target", self._target),
-            "backend_config": ("config", self._config),
-            "operand_precision": ("precision", self._precision),
-            "convolution_kind": ("convolution_kind", self._kind),
-            "window": ("window", self._window),
-            "dim_labels": ("dim_labels", self._dim_labels),
-            "feature_group_count": ("feature_group_count", self._count),
-            "batch_group_count": ("batch_group_count", self._count),
-        }
+            found["result_shape"] = _shape(shape) if shape else None
+        seen: set[str] = set()
         while key := self.take(rf",{SPACE}([\w-]++)\s*+="):
-            name, read = readers.get(key[1], ("", self._value))
-            if name in found:
+            if key[1] in seen:
                 raise self._source.error(key.start(1), f"{key[1]} appears twice in one instruction")
-            value = read()
-            found |= {name: value} if name else {}
+            if self._read_attribute(key[1], found):
+                seen.add(key[1])
         # XLA prints the config last, so whatever follows it is the log's own text.
         if "config" not in found and self.take(r",|\.\.\.|\u2026"):
             raise self.expected("the rest of the instruction, up to its backend_config")
@@ -76,6 +83,30 @@ class InstructionReader:
         problem = f"got {found[1]!r}" if found else "but the text is cut off"
         return self._source.error(self.position - bool(found), f"expected {what}, {problem}")
 
+    def _read_attribute(self, key: str, found: CallFields) -> bool:
+        """Moves past an attribute's value. Returns whether `found` has a field for it."""
+        match key:
+            case "custom_call_target":
+                found["target"] = self._target()
+            case "backend_config":
+                found["config"] = self._config()
+            case "operand_precision":
+                found["precision"] = self._precision()
+            case "convolution_kind":
+                found["convolution_kind"] = self._kind()
+            case "window":
+                found["window"] = self._window()
+            case "dim_labels":
+                found["dim_labels"] = self._dim_labels()
+            case "feature_group_count":
+                found["feature_group_count"] = self._count()
+            case "batch_group_count":
+                found["batch_group_count"] = self._count()
+            case _:
+                self._value()
+                return False
+        return True
+
     def _expect(self, pattern: str, what: str) -> re.Match[str]:
         if match := self.take(pattern):
             return match
@@ -86,7 +117,7 @@ class InstructionReader:
         for match in _DEFINITION.finditer(self._text, self._defined_to, end):
             if match[1]:
                 self._shapes[self._name_before(match.start() + 1)] = _shape(match)
-            else:
+            else:  # A new module starts, whose names are its own.
                 self._shapes.clear()
         self._defined_to = end
 
@@ -99,7 +130,7 @@ class InstructionReader:
             return None
         start, end = position - match.end(1), position - match.start(1)
         if match[2] != "%":
-            # Without a sigil only a line break, real or spelled \n, parts it from the word before.
+            # With no %, only a line break, real or spelled \n, separates it from the word before.
             start = max(start + len(match[2]), self._source.line_start(end - 1))
         return self._text[start:end]
 
@@ -146,7 +177,7 @@ class InstructionReader:
 
     def _window(self) -> Window:
         start, names = self._expect(r"\{", "'{'").start(), Window._fields
-        fields: Fields = {}
+        fields: dict[str, tuple[object, ...]] = {}
         while not self.take(r"\}"):
             name = self._expect(rf"({'|'.join(names)})\s*+=", f"one of {', '.join(names)}")[1]
             pattern, example = (_PADS, "1_1x0_0") if name == "pad" else (_SIZES, "3x3")
@@ -159,7 +190,7 @@ class InstructionReader:
             if (count := len(fields.setdefault(name, (default,) * rank))) != rank:
                 problem = f"the window's size has {rank} dimensions but its {name} {count}"
                 raise self._source.error(start, problem)
-        return Window(**fields)
+        return Window._make(fields[name] for name in names)
 
     def _dim_labels(self) -> str:
         what = "dim_labels such as b01f_o01i->b01f"
@@ -171,7 +202,9 @@ class InstructionReader:
         count = self._expect(r"([0-9]{1,19})(?=(\s*+,)?)", "a group count")
         line = self._source.line_start(count.end() - 1)
         if line > count.start(1) and not count[2]:
-            self.position = line  # This is no wrapped number, but the date that starts a log line.
+            # The digits run on into the next line, and no comma follows them. So they are not one
+            # wrapped number: the rest is the date that starts a line of the log.
+            self.position = line
         return int(self._text[count.start(1) : self.position])
 
 

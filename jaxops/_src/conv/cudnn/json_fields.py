@@ -5,11 +5,14 @@ import json
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from jaxops._src.conv.cudnn import schema
 from jaxops._src.conv.cudnn.activation_mode import xla_name
-from jaxops._src.conv.cudnn.schema import PROTO_DEFAULTS, Fields
+from jaxops._src.conv.cudnn.fields import PROTO_DEFAULTS, has_algorithm
+
+if TYPE_CHECKING:  # config.py imports this module.
+    from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 
 Value = TypeVar("Value")
 
@@ -19,48 +22,49 @@ _RENAMED = {"algo_id": "algorithm", "math_type": "tensor_ops_enabled"}
 _INTEGER = re.compile(r"[+-]?[0-9]{1,40}")
 
 
-def write(fields: Fields, *, legacy: bool, keep_algorithm: bool) -> str:
+def write(config: "CudnnConvBackendConfig", *, legacy: bool, keep_algorithm: bool) -> str:
     """Writes a config with the keys, order and number formats of XLA's printer."""
-    if fields["unknown_fields"]:
+    if config.unknown_fields:
         raise ValueError(
             "JSON cannot hold unknown_fields, whose names are not known; use to_bytes, or drop "
             "them with dataclasses.replace(config, unknown_fields=b'')"
         )
-    mode = fields["activation_mode"]
-    result_scale, side_scale, alpha = (_shortest(fields[name]) for name in schema.DOUBLES)
+    mode = config.activation_mode
+    result_scale, side_scale, alpha = (_shortest(getattr(config, name)) for name in schema.DOUBLES)
     if legacy:
         flat = {
-            "algorithm": str(fields["algorithm"]),
-            "tensor_ops_enabled": fields["tensor_ops_enabled"],
+            "algorithm": str(config.algorithm),
+            "tensor_ops_enabled": config.tensor_ops_enabled,
             "conv_result_scale": result_scale,
             "activation_mode": str(mode.value),
             "side_input_scale": side_scale,
         }
         return json.dumps(flat, separators=(",", ":"))
     algorithm = {
-        "algo_id": str(fields["algorithm"]),
-        "math_type": schema.MATH_TYPES[fields["tensor_ops_enabled"]],
-        "tuning_knobs": {str(key): str(value) for key, value in fields["tuning_knobs"]},
-        "is_cudnn_frontend": fields["is_cudnn_frontend"],
+        "algo_id": str(config.algorithm),
+        "math_type": schema.MATH_TYPES[config.tensor_ops_enabled],
+        "tuning_knobs": {str(key): str(value) for key, value in config.tuning_knobs},
+        "is_cudnn_frontend": config.is_cudnn_frontend,
     }
-    if fields["workspace_size"] is not None:
-        algorithm["workspace_size"] = str(fields["workspace_size"])
+    if config.workspace_size is not None:
+        algorithm["workspace_size"] = str(config.workspace_size)
     members = {
         "activation_mode": xla_name(mode),
         "conv_result_scale": result_scale,
         "side_input_scale": side_scale,
-        "algorithm": algorithm if keep_algorithm or schema.has_algorithm(fields) else None,
-        "reordered_int8_nchw_vect": fields["reordered_int8_nchw_vect"],
+        "algorithm": algorithm if keep_algorithm or has_algorithm(config) else None,
+        "reordered_int8_nchw_vect": config.reordered_int8_nchw_vect,
         "leakyrelu_alpha": alpha,
-        "serialized_graph": fields["serialized_graph"],
+        "serialized_graph": config.serialized_graph,
     }
     present = {key: value for key, value in members.items() if value is not None}
     return json.dumps({WRAPPER: present}, separators=(",", ":"))
 
 
-def read(members: dict[str, object], *, strict: bool) -> Fields | None:
-    """Returns the fields in any of the three spellings, or None for another kind of object.
+def read(members: dict[str, object], *, strict: bool) -> dict[str, object] | None:
+    """Returns the config's arguments, or None if the object is not a convolution's config.
 
+    The object may be of the legacy schema or the current one, and may have the `WRAPPER` round it.
     The config's constructor checks the values. An unknown key that holds a value raises if
     `strict`, and warns otherwise.
     """
@@ -72,11 +76,11 @@ def read(members: dict[str, object], *, strict: bool) -> Fields | None:
         members = _as_object(WRAPPER, members[WRAPPER])
     elif members and not own:
         return None
-    return PROTO_DEFAULTS | without_repeats(_fields(members, CONFIG_KEYS, strict))
+    return {**PROTO_DEFAULTS, **without_repeats(_fields(members, CONFIG_KEYS, strict))}
 
 
 def without_repeats(pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
-    """As `dict`, which would let the last of two values win in silence."""
+    """Builds a dict, and refuses a repeated key, whose first value `dict` would silently drop."""
     members: dict[str, Value] = {}
     for key, value in pairs:
         if key in members:
@@ -88,6 +92,7 @@ def without_repeats(pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
 def _fields(
     members: dict[str, object], known: Collection[str], strict: bool
 ) -> Iterator[tuple[str, object]]:
+    """Yields each field under the constructor's name, flattening the nested `algorithm`."""
     for key, value in _snake_case(members).items():
         if key == "algorithm" and key in known and isinstance(value, dict):
             yield from _fields(value, schema.field_names("Algorithm"), strict)
@@ -104,7 +109,7 @@ def _fields(
 
 
 def _convert(key: str, value: object) -> object:
-    """protobuf's JSON lets any number be a string, and here each one is."""
+    """Converts a value to its field's type. pasted_json.py has made every number a string."""
     if key in schema.DOUBLES and isinstance(value, str):
         try:
             return float(value)
@@ -130,10 +135,11 @@ def _as_object(key: str, value: object) -> dict[str, object]:
 
 
 def _snake_case(members: dict[str, object]) -> dict[str, object]:
-    """protobuf's JSON allows `convResultScale` too."""
+    """Renames keys such as `convResultScale`, which protobuf's JSON allows too."""
     keys = (re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", key).lower() for key in members)
     return without_repeats(zip(keys, members.values(), strict=True))
 
 
 def _shortest(value: float) -> float | int:
+    """XLA prints a whole number without a decimal point."""
     return int(value) if value.is_integer() and abs(value) < 1e15 else value

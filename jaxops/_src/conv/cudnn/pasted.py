@@ -5,9 +5,12 @@ import bisect
 import itertools
 import re
 
+# The patterns in this folder use possessive repeats (`++`, `*+`) and bounded ones. Those never
+# backtrack far, which keeps the time linear in the length of the text.
+
 MAX_DEPTH = 32  # XLA's own output nests less than 8 deep.
 
-SPACE = r"(?:\s++|\\{1,16}[nrt])*+"  # The repr of a message spells its line breaks out.
+SPACE = r"(?:\s++|\\{1,16}[nrt])*+"  # In the repr of a message, a line break is `\n`.
 QUOTE = r"""\\{0,16}["']"""
 # Each round of escaping doubles the backslashes and adds one before a quote, so the `escape` before
 # the opening quote tells how the string spells its own backslashes and quotes. A string that is

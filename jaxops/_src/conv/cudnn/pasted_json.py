@@ -1,4 +1,4 @@
-"""A config's JSON in pasted text: found, rewritten as strict JSON and given to `json`."""
+"""Finding a config's JSON in pasted text, and rewriting it as the strict JSON that `json` reads."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jaxops._src.conv.cudnn import json_fields
+from jaxops._src.conv.cudnn.fields import PROTO_DEFAULTS
 from jaxops._src.conv.cudnn.pasted import QUOTE, SPACE, STRING, PastedText
 
 Config = TypeVar("Config")
@@ -19,8 +20,10 @@ _FIRST_KEY = "|".join(json_fields.CONFIG_KEYS) + (
 _CONFIG_START = re.compile(
     rf"\{{{SPACE}(?:{QUOTE})?(?:{_FIRST_KEY.replace('_', '_?')})(?:{QUOTE})?{SPACE}:", re.IGNORECASE
 )
+# This is the start of any JSON object, whether or not its first key has quotes.
 _ANY_OBJECT = re.compile(rf"\{{{SPACE}(?:{QUOTE}|\w++{SPACE}:)")
 _EMPTY = re.compile(r"""(?:backend_config=)?(["']?)\{\s*+\}\1""")
+# These are what `_as_strict` rewrites: strings, bare words, line breaks and trailing commas.
 _LOOSE = re.compile(rf"{STRING}|(?P<word>[\w.+-]++)|\\{{1,16}}[nrt]|,(?={SPACE}[}}\]])|[^\S ]")
 
 
@@ -28,7 +31,7 @@ def find(text: str, build: Callable[..., Config]) -> Config:
     """Returns the one config in `text`, which may repeat it."""
     source = PastedText("text", text)
     if _EMPTY.fullmatch(source.text):
-        return build(**json_fields.PROTO_DEFAULTS)
+        return build(**PROTO_DEFAULTS)
     found, end = None, 0
     while match := _CONFIG_START.search(source.text, end):
         end = source.closing(match.start(), len(source.text))
@@ -76,5 +79,6 @@ def _as_strict(token: re.Match[str]) -> str:
         return word.lower() if word in ("true", "false", "null", "True", "False") else f'"{word}"'
     if not token["quote"]:
         return " "
-    width = 1 << len(token["escape"]).bit_length()  # This many backslashes spell one.
+    # After n rounds of escaping, a quote has 2**n - 1 backslashes before it, and 2**n spell one.
+    width = 1 << len(token["escape"]).bit_length()
     return '"' + re.sub(r"\\+", lambda run: "\\" * (len(run[0]) // width), token["body"]) + '"'

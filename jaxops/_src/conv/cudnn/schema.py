@@ -1,12 +1,10 @@
 """XLA's messages, described at run time so that no generated code ties users to a protobuf."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Protocol, overload
 
 from jaxops._src.conv.cudnn.activation_mode import ActivationMode, xla_name
-
-Fields = dict[str, Any]  # The arguments of a CudnnConvBackendConfig.
-Message = Any  # Its class is made at run time, so no type checker knows its fields.
 
 INT64 = range(-(2**63), 2**63)
 UINT64 = range(2**64)
@@ -14,19 +12,10 @@ MATH_TYPES = ("DEFAULT_MATH", "TENSOR_OP_MATH")
 DOUBLES = ("conv_result_scale", "side_input_scale", "leakyrelu_alpha")
 _MODES = [xla_name(mode) for mode in ActivationMode]
 
-# Where the proto's defaults differ from the constructor's.
-PROTO_DEFAULTS: Fields = {"tensor_ops_enabled": False, "conv_result_scale": 0.0}
-ALGORITHM_FIELDS = (
-    "algorithm",
-    "tensor_ops_enabled",
-    "tuning_knobs",
-    "is_cudnn_frontend",
-    "workspace_size",
-)
-
-# message -> field number -> (name, type). The two schemas never reuse a number, so one message
-# holds both. A map is spelled as its repeated entries, which is the same on the wire, because
-# protobuf's own order of map keys varies between its versions and back ends.
+# For each message, each field's number, name and type. XLA's legacy and current schemas
+# never reuse a number, so `Config` holds both. The map of knobs is declared as a list of its
+# entries. That is the same on the wire, and protobuf's own order of map keys varies between its
+# versions and back ends.
 MESSAGES: dict[str, dict[int, tuple[str, str]]] = {
     "Config": {
         1: ("legacy_algorithm", "int64"),
@@ -48,7 +37,8 @@ MESSAGES: dict[str, dict[int, tuple[str, str]]] = {
     },
     "Knob": {1: ("key", "int64"), 2: ("value", "int64")},
     "UInt64Value": {1: ("value", "uint64")},
-    # A `Config` read as this message says which schema had the last word on the algorithm.
+    # These fields are a `oneof`, so reading a `Config` as this message tells whether the legacy or
+    # the current form of the algorithm came last in the bytes.
     "Last": {1: ("legacy_algorithm", "int64"), 2: ("legacy_math", "bool"), 6: ("current", "bytes")},
     # The parts of an autotune file that describe a convolution. The oldest files have `convs`.
     "File": {1: ("version", "int64"), 3: ("convs", "Entry"), 4: ("results", "Entry")},
@@ -58,62 +48,99 @@ MESSAGES: dict[str, dict[int, tuple[str, str]]] = {
 }
 
 
+class Message(Protocol):
+    """The methods of protobuf's messages that are used here.
+
+    The real classes are made at run time, where no type checker sees them. So the protocols below
+    name the fields of `MESSAGES` that the code reads or writes.
+    """
+
+    def HasField(self, name: str) -> bool: ...
+    def ClearField(self, name: str) -> None: ...
+    def WhichOneof(self, name: str) -> str | None: ...
+    def SetInParent(self) -> None: ...
+    def MergeFrom(self, other: "Message") -> None: ...
+    def MergeFromString(self, data: bytes) -> int: ...
+    def SerializeToString(self) -> bytes: ...
+
+
+class UInt64Value(Message, Protocol):
+    value: int
+
+
+class Knob(Protocol):
+    key: int
+    value: int
+
+
+class Knobs(Protocol):
+    def add(self, *, key: int, value: int) -> Knob: ...
+    def __iter__(self) -> Iterator[Knob]: ...
+
+
+class Algorithm(Message, Protocol):
+    algo_id: int
+    math_type: int
+    tuning_knobs: Knobs
+    is_cudnn_frontend: bool
+    workspace_size: UInt64Value
+
+
+class Config(Message, Protocol):
+    legacy_algorithm: int
+    legacy_tensor_ops_enabled: bool
+    activation_mode: int
+    conv_result_scale: float
+    side_input_scale: float
+    algorithm: Algorithm
+    reordered_int8_nchw_vect: bool
+    leakyrelu_alpha: float
+    serialized_graph: bytes
+
+
+class LegacyAlgorithm(Protocol):
+    algorithm: int
+    tensor_ops_enabled: bool
+
+
+class Result(Message, Protocol):
+    conv: LegacyAlgorithm
+    algorithm: Algorithm
+
+
+class Entry(Protocol):
+    hlo: str
+    result: Result
+
+
+class File(Message, Protocol):
+    convs: Sequence[Entry]
+    results: Sequence[Entry]
+
+
 def field_names(message: str) -> list[str]:
     """The names of a message's fields."""
     return [name for name, _ in MESSAGES[message].values()]
 
 
+@overload
+def new_message(name: Literal["Config"]) -> Config: ...
+@overload
+def new_message(name: Literal["Algorithm"]) -> Algorithm: ...
+@overload
+def new_message(name: Literal["UInt64Value"]) -> UInt64Value: ...
+@overload
+def new_message(name: Literal["File"]) -> File: ...
+@overload
+def new_message(name: Literal["Last"]) -> Message: ...
 def new_message(name: str) -> Message:
     """Returns an empty message. Every field has presence: it is written only if it was set."""
     return _message_classes()[name]()
 
 
-def has_algorithm(fields: Fields) -> bool:
-    """Whether the `Algorithm` message of these fields holds anything."""
-    return fields["workspace_size"] is not None or any(fields[name] for name in ALGORITHM_FIELDS)
-
-
-def read_algorithm(message: Message) -> Fields:
-    """Returns the config's fields that an `Algorithm` message holds."""
-    has_workspace = message.HasField("workspace_size")
-    return {
-        "algorithm": message.algo_id,
-        "tensor_ops_enabled": bool(message.math_type),
-        "tuning_knobs": {knob.key: knob.value for knob in message.tuning_knobs},
-        "is_cudnn_frontend": message.is_cudnn_frontend,
-        "workspace_size": message.workspace_size.value if has_workspace else None,
-    }
-
-
-def read_config(message: Message) -> Fields:
-    """Returns the fields that a `Config` message of the current schema holds."""
-    fields = read_algorithm(message.algorithm)
-    fields |= {name: getattr(message, name) for name in ("activation_mode", *DOUBLES)}
-    if message.HasField("reordered_int8_nchw_vect"):
-        fields["reordered_int8_nchw_vect"] = message.reordered_int8_nchw_vect
-    if message.HasField("serialized_graph"):  # The constructor refuses what was not UTF-8.
-        fields["serialized_graph"] = message.serialized_graph.decode(errors="surrogateescape")
-    return fields
-
-
-def write_algorithm(fields: Fields, message: Message) -> None:
-    """Fills an `Algorithm` message, leaving out defaults as proto3 does."""
-    if fields["algorithm"]:
-        message.algo_id = fields["algorithm"]
-    if fields["tensor_ops_enabled"]:
-        message.math_type = MATH_TYPES.index("TENSOR_OP_MATH")
-    for key, value in fields["tuning_knobs"]:
-        message.tuning_knobs.add(key=key, value=value)
-    if fields["is_cudnn_frontend"]:
-        message.is_cudnn_frontend = True
-    if fields["workspace_size"] is not None:
-        message.workspace_size.SetInParent()
-    if fields["workspace_size"]:
-        message.workspace_size.value = fields["workspace_size"]
-
-
 @functools.cache
-def _message_classes() -> dict[str, type]:
+def _message_classes() -> dict[str, Callable[[], Message]]:
+    """Hands `MESSAGES` to protobuf as a proto2 file, and returns the class of each message."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     kinds = descriptor_pb2.FieldDescriptorProto

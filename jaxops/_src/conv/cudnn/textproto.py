@@ -6,15 +6,20 @@ unknown fields.
 
 import dataclasses
 import re
+from typing import TypeVar
 
 from jaxops._src.conv.cudnn import pasted, schema
 
+Message = TypeVar("Message", bound=schema.Message)
+
+# A token is a comment, the name of a field, a bracket round a message, or a value.
 _TOKEN = re.compile(
     r"#[^\r\n]*+|(?P<name>[\w.+-]++|\[[\w./ -]++\])(?=(?:\s++|#[^\r\n]*+)*+[:{<])"
     r"|(?P<opener>[{<])|(?P<closer>[}>])"
     r"""|(?P<value>"(?:[^"\\\n]++|\\.)*+"?|'(?:[^'\\\n]++|\\.)*+'?|[\w.+-]++|\])"""
 )
-# protobuf only warns of an unknown escape, and takes quadratic time over a run of backslashes.
+# Escapes are checked here, because protobuf only warns of an unknown one, and takes quadratic time
+# over a long run of backslashes.
 _ESCAPE = re.compile(r"""\\{65}|\\(?:(?P<valid>[abfnrtvxuU\\'"0-3]|[4-7](?![0-7]{2}))|.)""")
 
 
@@ -62,20 +67,21 @@ class TextProto:
         if len(stack) > 1:
             raise self.error(stack[-1].start, f"{stack[-1].name:.80} is not closed; is it cut off?")
 
-    def parse(self, message_name: str, *, strict: bool = False) -> schema.Message:
-        """Reads the text into a new message, which skips fields that it lacks unless `strict`."""
+    def parse(self, message: Message, *, strict: bool = False) -> Message:
+        """Fills `message` from the text. An unknown field is skipped, or refused if `strict`."""
         from google.protobuf import text_format
 
-        message, lines = schema.new_message(message_name), re.split(r"\r\n?|\n", self.text)
+        lines = re.split(r"\r\n?|\n", self.text)
         unread = iter([lines[0].removeprefix("\ufeff"), *lines[1:]])
         try:
-            return text_format.ParseLines(unread, message, allow_unknown_field=not strict)
+            text_format.ParseLines(unread, message, allow_unknown_field=not strict)
         except (text_format.ParseError, ValueError) as error:
             # Not every error of protobuf's has a place, and those that do quote the whole line.
             place = re.match(r"(\d+):(\d+)", str(error))
             line, column = place.groups() if place else (len(lines) - len(list(unread)), 1)
             reason = str(error).rpartition("': ")[2][:200]
             raise ValueError(f"{self._name}, line {line}, column {column}: {reason}") from None
+        return message
 
     def error(self, position: int, problem: str) -> ValueError:
         """The error for a fault at `text[position]`."""

@@ -1,21 +1,28 @@
 """The config in protobuf's wire format."""
 
 import math
+from typing import TYPE_CHECKING
 
 from jaxops._src.conv.cudnn import schema
-from jaxops._src.conv.cudnn.schema import Fields, Message
+from jaxops._src.conv.cudnn.fields import ConfigFields, read_config, write_algorithm
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
+    from jaxops._src.conv.cudnn.config import CudnnConvBackendConfig
 
 
-def encode(fields: Fields, *, legacy: bool, keep_algorithm: bool) -> bytes:
+def encode(config: "CudnnConvBackendConfig", *, legacy: bool, keep_algorithm: bool) -> bytes:
     """Encodes a config. `keep_algorithm` writes its `algorithm` message even if that is empty."""
     message = schema.new_message("Config")
-    message.MergeFromString(fields["unknown_fields"])
-    if fields["activation_mode"]:
-        message.activation_mode = int(fields["activation_mode"])
+    message.MergeFromString(config.unknown_fields)
+    if config.activation_mode:
+        message.activation_mode = int(config.activation_mode)
     for name in schema.DOUBLES:
         # proto3 leaves out a double only if all its bits are 0, so it writes -0.0.
-        if fields[name] or math.copysign(1, fields[name]) < 0:
-            setattr(message, name, fields[name])
+        value = getattr(config, name)
+        if value or math.copysign(1, value) < 0:
+            setattr(message, name, value)
     if legacy:
         if message.HasField("algorithm"):
             raise ValueError(
@@ -24,17 +31,18 @@ def encode(fields: Fields, *, legacy: bool, keep_algorithm: bool) -> bytes:
                 "unknown_fields=b'')"
             )
         message.ClearField("leakyrelu_alpha")
-        for name in ("algorithm", "tensor_ops_enabled"):
-            if fields[name]:
-                setattr(message, f"legacy_{name}", fields[name])
+        if config.algorithm:
+            message.legacy_algorithm = config.algorithm
+        if config.tensor_ops_enabled:
+            message.legacy_tensor_ops_enabled = True
     else:
-        schema.write_algorithm(fields, message.algorithm)
+        write_algorithm(config, message.algorithm)
         if keep_algorithm:
             message.algorithm.SetInParent()
-        if fields["reordered_int8_nchw_vect"] is not None:
-            message.reordered_int8_nchw_vect = fields["reordered_int8_nchw_vect"]
-        if fields["serialized_graph"] is not None:
-            message.serialized_graph = fields["serialized_graph"].encode()
+        if config.reordered_int8_nchw_vect is not None:
+            message.reordered_int8_nchw_vect = config.reordered_int8_nchw_vect
+        if config.serialized_graph is not None:
+            message.serialized_graph = config.serialized_graph.encode()
     return message.SerializeToString()
 
 
@@ -47,15 +55,18 @@ def with_length(data: bytes) -> bytes:
 
 def decode(
     data: bytes, *, length_delimited: bool = False, base: bytes = b""
-) -> tuple[Fields, bool]:
-    """Decodes either schema over `base`; returns the fields and whether `algorithm` was there."""
+) -> tuple[ConfigFields, bool]:
+    """Decodes a message of either schema, whose fields replace those of the message `base`.
+
+    Returns the fields, and whether there was an `algorithm` message, even an empty one.
+    """
     from google.protobuf.message import DecodeError
 
     if not isinstance(data, bytes | bytearray | memoryview):
         hint = "; read text with from_json" if isinstance(data, str) else ""
         raise TypeError(f"data must be bytes, got {type(data).__name__}{hint}")
     data = _after_length(bytes(data)) if length_delimited else bytes(data)
-    given, last, message = map(schema.new_message, ("Config", "Last", "Config"))
+    given, last = schema.new_message("Config"), schema.new_message("Last")
     try:
         given.MergeFromString(data)
         last.MergeFromString(data)
@@ -64,29 +75,34 @@ def decode(
             "it is cut off or malformed. Pass one whole message, with length_delimited=True if "
             "its length comes first; for JSON, use from_json"
         ) from None
+    # Move the legacy fields into `algorithm`. Where both forms set one, the later form wins.
     legacy_wins = last.WhichOneof("last") != "current"
     for old, new in (("legacy_algorithm", "algo_id"), ("legacy_tensor_ops_enabled", "math_type")):
         if given.HasField(old) and (legacy_wins or not given.algorithm.HasField(new)):
             setattr(given.algorithm, new, int(getattr(given, old)))
+    message = schema.new_message("Config")
     message.MergeFromString(base)
     message.MergeFrom(given)
-    fields, has_algorithm = schema.read_config(message), message.HasField("algorithm")
+    fields, has_algorithm = read_config(message), message.HasField("algorithm")
     _keep_only_unknown(message)
-    return fields | {"unknown_fields": message.SerializeToString()}, has_algorithm
+    fields["unknown_fields"] = message.SerializeToString()
+    return fields, has_algorithm
 
 
 def _after_length(data: bytes) -> bytes:
+    """Removes the length that precedes a message. As a varint, it takes 1 to 10 bytes."""
     for size in range(1, 11):
         if with_length(data[size:]) == data:
             return data[size:]
     raise _invalid("it does not start with the length of the rest; pass exactly one message")
 
 
-def _keep_only_unknown(message: Message) -> None:
+def _keep_only_unknown(message: "Message") -> None:
     """Leaves only the unknown fields, each inside the message that held it."""
     from google.protobuf.unknown_fields import UnknownFieldSet
 
-    # protobuf files a known field with a wrong type or value here, and it would then read as 0.
+    # protobuf also counts a known field as unknown if its type or value is wrong. It would then
+    # silently read as 0, so it is refused.
     known = schema.MESSAGES[message.DESCRIPTOR.name]
     for number in known.keys() & {field.field_number for field in UnknownFieldSet(message)}:
         raise _invalid("{} does not hold a valid {}".format(*known[number]))

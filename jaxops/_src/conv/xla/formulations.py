@@ -39,7 +39,7 @@ def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Arra
 
 
 def transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Its adjoint."""
+    """The adjoint of `forward`."""
     if transposing.suits_overlap_add(geometry, kernel):
         return transposing.by_overlap_add(transposed, geometry, features, kernel)
     return transposing.by_phases(forward, geometry, features, kernel)
@@ -61,7 +61,8 @@ def kernel_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -
         return jnp.stack(
             [kernel_gradient(planar, each, lax.collapse(features, 0, 2)) for each in planes]
         )
-    # A convolution over the batch, with the features as its kernel.
+    # The gradient is itself a convolution. It sums over the batch in place of the channels, has the
+    # features as its kernel, and has the stride and the dilation exchanged.
     dims = tuple(
         Dim(dim.size, dim.out, dim.dilation, dim.stride, dim.low, dim.exact_high)
         for dim in geometry.dims
@@ -73,6 +74,7 @@ def kernel_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -
 def _per_group(
     dense: Callable[..., jax.Array], geometry: Geometry, *arrays: jax.Array
 ) -> jax.Array:
+    """Runs a dense convolution for each group in turn."""
     groups, one = geometry.groups, dataclasses.replace(geometry, groups=1)
     split = [
         jnp.moveaxis(each.reshape(*each.shape[:-1], groups, each.shape[-1] // groups), -2, 0)
@@ -88,20 +90,26 @@ def _depthwise(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.A
     if geometry.taps <= _UNROLLED_TAPS:
         return functools.reduce(jnp.add, (at(tap) * weights[tap] for tap in range(geometry.taps)))
     first = at(0) * weights[0]
-    return lax.fori_loop(
+    total: jax.Array = lax.fori_loop(
         1, geometry.taps, lambda tap, y: y + at(tap) * weights[tap], first, unroll=8
     )
+    return total
 
 
 def _depthwise_gradient(geometry: Geometry, image: jax.Array, features: jax.Array) -> jax.Array:
     channels, leading = features.shape[-1], tuple(range(image.ndim - 1))
     at = _window(geometry, jnp.repeat(image, channels // geometry.groups, axis=-1))
-    sums = lax.map(lambda tap: (at(tap) * features).sum(leading), jnp.arange(geometry.taps))
+    sums: jax.Array = lax.map(
+        lambda tap: (at(tap) * features).sum(leading), jnp.arange(geometry.taps)
+    )
     return sums.reshape(*geometry.each("window"), 1, channels)
 
 
 def _planes(geometry: Geometry, image: jax.Array) -> tuple[Geometry, list[jax.Array]]:
-    """XLA's 3-D convolution is slow, so: the 2-D one, and its batch for each tap in depth."""
+    """Recasts a 3-D convolution, at which XLA is slow, as a 2-D one for each tap in depth.
+
+    Returns the 2-D geometry, and for each of those taps the planes that it reads, as one batch.
+    """
     depth, *plane = geometry.dims
     at = _window(Geometry((depth, *(Dim(dim.size, 1) for dim in plane))), image)
     return Geometry(tuple(plane)), [lax.collapse(at(tap), 0, 2) for tap in range(depth.window)]

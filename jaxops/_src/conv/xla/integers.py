@@ -17,8 +17,9 @@ _BAND = 2**20  # results that are summed at a time, which bounds the scratch mem
 def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Array:
     """Cuts the kernel into blocks that float32 sums exactly, and adds those sums in int32.
 
-    The result is float32's nearest, or float64's under x64. It is made in bands of the first
-    spatial axis. Both loops have one body, so compiling takes as long for any window.
+    The exact sum is then rounded to float32, or to float64 under x64. The result is made in bands
+    along the first spatial axis. The loops over bands and blocks are not unrolled, so the time to
+    compile does not grow with the window.
     """
     groups, rank = geometry.groups, len(geometry.dims)
     block = _block(kernel.shape[:-1])
@@ -56,16 +57,17 @@ def forward(geometry: Geometry, image: jax.Array, kernel: jax.Array) -> jax.Arra
         total = lax.fori_loop(0, math.prod(counts), lambda *args: add_block(top, *args), start)
         return lax.dynamic_update_slice_in_dim(result, total.astype(result.dtype), top, 1)
 
-    return lax.fori_loop(0, bands, set_band, jnp.zeros(shape, float))
+    result: jax.Array = lax.fori_loop(0, bands, set_band, jnp.zeros(shape, float))
+    return result
 
 
 def transposed(geometry: Geometry, features: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Its adjoint."""
+    """The adjoint of `forward`."""
     return transposing.by_phases(forward, geometry, features, kernel, float)
 
 
 def _block(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of an even block of `[*window, inputs]` with few enough terms."""
+    """The shape of equal blocks of `[*window, inputs]` that float32 can sum exactly."""
     block: list[int] = []
     for size in reversed(sizes):
         parts = -(-size // (EXACT_IN_FLOAT32 // math.prod(block)))

@@ -56,7 +56,7 @@ def _cpu_kernel_gradient(spec: ConvSpec, args: ConvArgs, dz: jax.Array) -> jax.A
 
 
 def _shifts(widen: bool) -> passes.Kernels:
-    """`widen` is for a CPU, where XLA has no products of half precision."""
+    """The steps on shifts.py. `widen` is for a CPU, where XLA has no half-precision products."""
 
     def operands(spec: ConvSpec, args: ConvArgs) -> ConvArgs:
         dtype = args.kernel.dtype
@@ -102,6 +102,7 @@ def _plain(spec: ConvSpec, x: jax.Array, kernel: jax.Array) -> jax.Array:
 def _stem(spec: ConvSpec, x: jax.Array, kernel: jax.Array) -> jax.Array:
     if not spec.transposed:
         return stems.forward(spec, x, kernel)
+    # Only the gradient of a stem's `x` comes here, since no transposed call counts as a stem.
     image = jax.ShapeDtypeStruct(spec.output_shape(x, kernel), x.dtype)
     return _pulled_back(lambda image: stems.forward(spec, image, kernel), image, x)
 
@@ -129,6 +130,7 @@ def _integer_total(spec: ConvSpec, x: jax.Array, kernel: jax.Array) -> jax.Array
 
 
 def _library(convolve: Convolve) -> passes.Kernels:
+    """The steps on lax's convolution, which XLA hands to a library such as cuDNN."""
     fused = functools.partial(_library_fused, convolve)
     kernel_gradient = functools.partial(_library_kernel_gradient, convolve)
     return passes.Kernels(fused, kernel_gradient, compiler_fuses=True)

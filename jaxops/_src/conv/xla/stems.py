@@ -43,6 +43,7 @@ def forward(spec: ConvSpec, image: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _folded(spec: ConvSpec, array: jax.Array) -> jax.Array:
+    """Moves each block of `stride` pixels into the channels, and pads those to the alignment."""
     array, strides = jnp.moveaxis(array, spec.channel_axis, -1), spec.geometry.each("stride")
     (batch, *sizes, channels), rank = array.shape, len(strides)
     counts = [size // stride for size, stride in zip(sizes, strides, strict=True)]
