@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._src import checks
 from jaxops._src.rnn.api import init_rnn_state, rnn_step
-from jaxops._src.rnn.arguments import RnnState
 from jaxops._src.rnn.config import RnnConfig, check_config
 from jaxops._src.rnn.params import Params
+from jaxops._src.rnn.state import RnnState
 from jaxops.nnx._rnn import draw_weights, plain, rnn_config
 from jaxops.nnx._shared import float_dtype, in_dtype
 
@@ -92,21 +92,22 @@ class RNNCell(nnx.RNNCellBase):
         carry_init: Initializer | None = None,
     ) -> Carry:
         """The first carry for inputs `[..., input_size]`: zeros, or else `carry_init`'s draws."""
-        batch, dtype = (
-            input_shape[:-1],
-            checks.accumulator_dtype(jax.tree.leaves(self.params)[0].dtype),
-        )
+        batch = input_shape[:-1]
+        dtype = checks.accumulator_dtype(jax.tree.leaves(self.params)[0].dtype)
         state = _unflattened(init_rnn_state(self.config, math.prod(batch), dtype), batch)
         if carry_init is None:
             return state
         if rngs is None:
             raise ValueError("carry_init needs rngs, such as nnx.Rngs(0)")
         stream = rngs.carry if isinstance(rngs, nnx.Rngs) else rngs
-        return jax.tree.map(lambda part: carry_init(stream(), part.shape, part.dtype), state)
+        drawn: Carry = jax.tree.map(
+            lambda part: carry_init(stream(), part.shape, part.dtype), state
+        )
+        return drawn
 
     def __call__(self, carry: Carry, inputs: ArrayLike) -> tuple[Carry, jax.Array]:
         """Returns the new carry, and the output `[..., config.output_size]`."""
-        if isinstance(carry, RnnState):  # it would pass for (c, h), the wrong way round
+        if isinstance(carry, RnnState):  # Its (h, c) would silently be read as (c, h).
             raise TypeError("carry must be (c, h) for an LSTM and otherwise h, not an RnnState")
         x, params = in_dtype(self.dtype, inputs, self.params)
         batch, rows = x.shape[:-1], math.prod(x.shape[:-1])
@@ -176,5 +177,6 @@ class GRUCell(RNNCell):
 
 
 def _unflattened(state: RnnState, batch: tuple[int, ...]) -> Carry:
+    """Flax's carry for these batch axes, from a state of `[1, rows, size]`."""
     h, c = jax.tree.map(lambda part: part.reshape(*batch, part.shape[-1]), state)
     return h if c is None else (c, h)

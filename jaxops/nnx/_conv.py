@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,22 @@ from jaxops._src.conv.spec import Shape
 from jaxops.nnx._shared import cast, check_rngs, float_dtype, in_dtype
 
 _LECUN_NORMAL = initializers.lecun_normal()
+
+
+class _Keywords(TypedDict):
+    """The arguments that `conv`, `conv_transpose` and `conv_stream` have in common."""
+
+    bias: jax.Array | None
+    side_input: jax.Array | None
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    activation: str | ActivationMode | None
+    activation_bound: float | None
+    negative_slope: float | None
+    config: CudnnConvBackendConfig | None
+    precision: jax.lax.Precision | str | None
+    implementation: str | None
 
 
 class _Convolution(nnx.Module):
@@ -91,12 +107,13 @@ class _Convolution(nnx.Module):
 
     def _arguments(
         self, x: ArrayLike, side_input: ArrayLike | None
-    ) -> tuple[Shape, jax.Array, jax.Array, dict[str, Any]]:
-        """The batch axes, `x` with those as one, the kernel, and the function's keywords."""
+    ) -> tuple[Shape, jax.Array, jax.Array, _Keywords]:
+        """Returns the batch shape, `x` with one batch axis, the kernel, and the other arguments."""
         params = self.kernel[...], None if self.bias is None else self.bias[...]
         x = checks.as_array("x", x)
         dtype = self.param_dtype if self.dtype is None else self.dtype
-        # A real `dtype` would drop the imaginary part of `x`, so `in_dtype` refuses that.
+        # Complex numbers take the first branch. The exception is a complex `x` with a real `dtype`,
+        # which would lose its imaginary part: `in_dtype` refuses that.
         if jnp.issubdtype(dtype, jnp.complexfloating) or (
             jnp.iscomplexobj(x) and self.dtype is None
         ):
@@ -111,7 +128,7 @@ class _Convolution(nnx.Module):
                 f"with {rank} spatial axes, one per entry of kernel_size; got {x.shape}"
             )
         batch = x.shape[: -rank - 1]
-        options = {
+        options: _Keywords = {
             "bias": bias,
             "side_input": None if side_input is None else _side_input(batch, rank, side_input),
             "stride": self.strides,
@@ -189,8 +206,16 @@ class Conv(_Convolution):
             `[*batch, *spatial_out, out_features]`.
         """
         batch, x, kernel, options = self._arguments(x, side_input)
-        options |= _sequences(batch, lengths, resets)
-        y = conv(x, kernel, padding=self.padding, padding_mode=self.padding_mode, **options)
+        lengths, resets = _per_row("lengths", batch, lengths), _per_row("resets", batch, resets)
+        y = conv(
+            x,
+            kernel,
+            padding=self.padding,
+            padding_mode=self.padding_mode,
+            lengths=lengths,
+            resets=resets,
+            **options,
+        )
         return _with_batch_axes(batch, y)
 
     def stream(
@@ -212,10 +237,18 @@ class Conv(_Convolution):
         if self.padding != "CAUSAL":
             raise ValueError(f"only a layer with padding='CAUSAL' streams, not {self.padding!r}")
         batch, x, kernel, options = self._arguments(x, side_input)
-        options |= _sequences(batch, lengths, resets)
+        lengths, resets = _per_row("lengths", batch, lengths), _per_row("resets", batch, resets)
         if state is not None:
             state = _one_batch_axis("state", batch, checks.as_array("state", state))
-        y, state = conv_stream(x, state, kernel, padding_mode=self.padding_mode, **options)
+        y, state = conv_stream(
+            x,
+            state,
+            kernel,
+            padding_mode=self.padding_mode,
+            lengths=lengths,
+            resets=resets,
+            **options,
+        )
         return _with_batch_axes(batch, y), _with_batch_axes(batch, state)
 
 
@@ -266,13 +299,15 @@ class ConvTranspose(_Convolution):
         super().__init__(in_features, out_features, kernel_size, strides, rngs=rngs, **options)
         if self.padding_mode != "zeros":
             raise ValueError("padding_mode must be 'zeros' in a transposed convolution; remove it")
-        self._cropping()  # refuses bad padding now, not at the first call
+        self._cropping()  # This refuses bad padding now, rather than at the first call.
 
     def __call__(self, x: ArrayLike, side_input: ArrayLike | None = None) -> jax.Array:
         """As `Conv`'s, without `lengths` and `resets`."""
         batch, x, kernel, options = self._arguments(x, side_input)
         kernel = kernel if self.transpose_kernel else self._transposed(kernel)
-        return _with_batch_axes(batch, conv_transpose(x, kernel, **self._cropping(), **options))
+        padding, extra = self._cropping()
+        y = conv_transpose(x, kernel, padding=padding, output_padding=extra, **options)
+        return _with_batch_axes(batch, y)
 
     def _stored(self, kernel: jax.Array) -> jax.Array:
         return self._transposed(kernel) if self.transpose_kernel else kernel
@@ -283,10 +318,10 @@ class ConvTranspose(_Convolution):
         swapped = grouped.swapaxes(-3, -1).reshape(*self.kernel_size, -1, self.in_features)
         return jnp.flip(swapped, range(len(self.kernel_size)))
 
-    def _cropping(self) -> dict[str, Any]:
+    def _cropping(self) -> tuple[Padding, int | Sequence[int]]:
         """Flax's padding of the input, as `conv_transpose`'s `padding` and `output_padding`."""
         if isinstance(self.padding, str) and self.padding != "VALID":
-            return {"padding": self.padding}
+            return self.padding, 0
         crops, extras = [], []
         for axis, stride in enumerate(self.strides):
             full = (self.kernel_size[axis] - 1) * self.kernel_dilation[axis]
@@ -299,7 +334,7 @@ class ConvTranspose(_Convolution):
                 )
             crops.append((full - low, max(full - high, 0)))
             extras.append(max(high - full, 0))
-        return {"padding": crops, "output_padding": extras}
+        return crops, extras
 
 
 def _inexact(name: str, dtype: DTypeLike) -> DTypeLike:
@@ -331,14 +366,11 @@ def _side_input(batch: Shape, rank: int, value: ArrayLike) -> jax.Array:
     return _one_batch_axis("side_input", batch, jnp.broadcast_to(side, (*batch, *rest)))
 
 
-def _sequences(
-    batch: Shape, lengths: ArrayLike | None, resets: ArrayLike | None
-) -> dict[str, jax.Array]:
-    return {
-        name: _one_batch_axis(name, batch, checks.as_index_array(name, value))
-        for name, value in (("lengths", lengths), ("resets", resets))
-        if value is not None
-    }
+def _per_row(name: str, batch: Shape, value: ArrayLike | None) -> jax.Array | None:
+    """`lengths` or `resets` with one batch axis."""
+    if value is None:
+        return None
+    return _one_batch_axis(name, batch, checks.as_index_array(name, value))
 
 
 def _per_axis(name: str, value: object, rank: int) -> tuple[object, ...]:

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._src import checks
 from jaxops._src.rnn import run
-from jaxops._src.rnn.arguments import RnnState, check_inputs, check_spec
+from jaxops._src.rnn.arguments import check_inputs, check_spec
 from jaxops._src.rnn.config import RnnConfig, check_config
 from jaxops._src.rnn.params import Params, check_params, init_rnn
+from jaxops._src.rnn.state import RnnState
 from jaxops.nnx._shared import cast, check_rngs, float_dtype, in_dtype
 
 
@@ -52,7 +53,8 @@ class RNN(nnx.Module):
         ((2, 5, 16), (1, 2, 16))
     """
 
-    return_carry = True  # for modules that were pickled before it existed
+    # A module that was pickled before this option existed reads it from here.
+    return_carry = True
 
     def __init__(
         self,
@@ -106,7 +108,7 @@ class RNN(nnx.Module):
         return_states: bool = False,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
-    ) -> Any:  # one, two or three results, as the options say
+    ) -> Any:  # The number of results depends on `return_carry`, which a type cannot follow.
         """Runs the network. It keeps no recurrent state between calls.
 
         Args:
@@ -157,7 +159,7 @@ class RNN(nnx.Module):
                 "this call, or turn dropout off with model.eval()"
             )
         if isinstance(source, nnx.Rngs):
-            return source[self.rng_collection]()
+            source = source[self.rng_collection]
         if isinstance(source, nnx.RngStream):
             return source()
         if isinstance(source, jax.Array):
@@ -248,10 +250,11 @@ def draw_weights(
 
 
 def plain(weights: object) -> Params:
-    """Undoes the wrapping of `draw_weights`."""
-    return jax.tree.map(
+    """The same tree, with each `nnx.Param` replaced by its array."""
+    params: Params = jax.tree.map(
         lambda param: param[...], weights, is_leaf=lambda node: isinstance(node, nnx.Variable)
     )
+    return params
 
 
 def rnn_config(

@@ -1,6 +1,6 @@
 """Flax's conventions for `rngs`, `dtype` and `param_dtype`."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +9,36 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._src import checks
 
+Tree = TypeVar("Tree")  # a pytree of arrays
 
-def check_rngs(rngs: Any) -> nnx.Rngs:
+
+def check_rngs(rngs: object) -> nnx.Rngs:
+    """Returns `rngs`, or raises unless it is an `nnx.Rngs`."""
     if not isinstance(rngs, nnx.Rngs):
         raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {type(rngs).__name__}")
     return rngs
 
 
 def float_dtype(name: str, dtype: DTypeLike) -> DTypeLike:
+    """Returns `dtype`, or raises unless it is floating."""
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{name} must be a floating dtype such as jnp.float32, got {dtype}")
     return dtype
 
 
-def cast(dtype: DTypeLike | None, tree: Any) -> Any:
-    return tree if dtype is None else jax.tree.map(lambda array: array.astype(dtype), tree)
+def cast(dtype: DTypeLike | None, tree: Tree) -> Tree:
+    """Converts every array to `dtype`, unless that is None."""
+    if dtype is not None:
+        tree = jax.tree.map(lambda array: array.astype(dtype), tree)
+    return tree
 
 
-def in_dtype(dtype: DTypeLike | None, x: ArrayLike, params: Any) -> tuple[jax.Array, Any]:
-    """Flax's promotion. Without a `dtype`, the functions promote mixed floats themselves."""
+def in_dtype(dtype: DTypeLike | None, x: ArrayLike, params: Tree) -> tuple[jax.Array, Tree]:
+    """Converts the input and the parameters to a module's `dtype`, as Flax does.
+
+    Without a `dtype`, an integer input takes that of the parameters. Mixed floats are left as they
+    are, since the functions promote those themselves.
+    """
     x, params = checks.as_array("x", x), cast(dtype, params)
     if jnp.isdtype(x.dtype, ("bool", "integral")):
         x = x.astype(jax.tree.leaves(params)[0].dtype)

@@ -9,11 +9,15 @@ import functools
 import jax
 from flax.nnx import summary
 
-from jaxops._src.rnn.arguments import RnnState
+from jaxops._src.rnn.state import RnnState
 
 
 def _is_state(node: object) -> bool:
     return isinstance(node, RnnState)
+
+
+def _as_dict(node: object) -> object:
+    return node._asdict() if isinstance(node, RnnState) else node
 
 
 def show_states_as_dicts() -> None:
@@ -24,9 +28,8 @@ def show_states_as_dicts() -> None:
 
     @functools.wraps(format_cell)
     def wrapped(value: object) -> str:
-        shown = jax.tree.map(lambda n: n._asdict() if _is_state(n) else n, value, is_leaf=_is_state)
-        return str(
-            format_cell(shown if any(map(_is_state, jax.tree.leaves(value, _is_state))) else value)
-        )
+        if any(map(_is_state, jax.tree.leaves(value, _is_state))):
+            value = jax.tree.map(_as_dict, value, is_leaf=_is_state)
+        return str(format_cell(value))
 
     summary._as_yaml_str = wrapped
