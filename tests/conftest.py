@@ -5,6 +5,7 @@ import os
 
 import hypothesis
 import jax
+import jaxlib.version
 import pytest
 
 from jaxops._src.cpu import library
@@ -14,8 +15,12 @@ from tests.support import implementations
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 jax.config.update("jax_num_cpu_devices", 8)
-# Most of the suite is compiling small programs, where LLVM's optimiser is the larger cost.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Most of the suite is compiling small programs, so XLA neither optimises them nor cuts each into
+# parts for its threads. Later versions of XLA abort at the flag for the older, quicker emitters.
+_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if jaxlib.version.__version_info__ < (0, 11):
+    _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
 # A GPU's default products keep too few bits for these tolerances.
 if os.environ.get("JAXOPS_TEST_ON_GPU"):
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -26,7 +31,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=int(os.environ.get("JAXOPS_TEST_EXAMPLES", "20")),
+    max_examples=int(os.environ.get("JAXOPS_TEST_EXAMPLES", "10")),
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")

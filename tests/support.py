@@ -1,7 +1,13 @@
 """What the suites share: implementations, random data and comparisons."""
 
+import copy
 import dataclasses
+import functools
 import os
+import pathlib
+import pickle
+import subprocess
+import sys
 from collections.abc import Callable
 
 import jax
@@ -81,6 +87,32 @@ def cast(tree, dtype):
     return jax.tree.map(convert, tree)
 
 
+def remembered(oracle):
+    """Computes an oracle once for equal arguments, so that the implementations share its cost."""
+
+    @functools.lru_cache(maxsize=512)
+    def of_pickled(arguments):
+        args, options = pickle.loads(arguments)
+        return oracle(*args, **options)
+
+    @functools.wraps(oracle)
+    def recall(*args, **options):
+        return copy.deepcopy(of_pickled(pickle.dumps((args, options))))
+
+    return recall
+
+
+def in_a_new_process(script, **environment):
+    """What a Python script prints, when run from the repository's root."""
+    command, root = [sys.executable, "-c", script], pathlib.Path(__file__).parents[1]
+    return subprocess.check_output(command, cwd=root, env=os.environ | environment, text=True)
+
+
+def assert_equal(actual, expected):
+    """The trees have the same structure, and the same values."""
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
 def assert_close(actual, expected, tolerance=1e-5, floor=1e-30):
     """Each leaf is within `tolerance` of its largest expected value; NaN and inf match exactly."""
     paths, wanted = jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)
@@ -94,13 +126,17 @@ def assert_close(actual, expected, tolerance=1e-5, floor=1e-30):
 
 
 def outputs_and_gradients(fun, args, cotangents):
-    """`fun(*args)` and its pullback of `cotangents`, in one compiled call."""
+    """`fun(*args)` and its pullback of `cotangents`, in one compiled call.
+
+    Outside `jit` they are NumPy arrays, since JAX would compile each later step of a comparison.
+    """
 
     def both(args, cotangents):
         outputs, pullback = jax.vjp(fun, *args)
         return outputs, pullback(jax.tree.map(lambda c, o: c.astype(o.dtype), cotangents, outputs))
 
-    return jax.jit(both)(args, cotangents)
+    results = jax.jit(both)(args, cotangents)
+    return jax.tree.map(lambda a: a if isinstance(a, jax.core.Tracer) else np.asarray(a), results)
 
 
 def assert_gradients(oracle, args, cotangents, gradients, tolerance, rng):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests.support import assert_equal
 
 pytest.importorskip("flatbuffers")
 ONE = np.ones(2, np.float32)
@@ -39,4 +40,4 @@ def test_an_rmsprop_step(state_dtype):
     optimizer = jaxops.rmsprop(1e-3, centered=True, state_dtype=state_dtype)
     args = {"w": ONE}, optimizer.init({"w": ONE})
     expected = jax.jit(optimizer.update)(*args)
-    jax.tree.map(np.testing.assert_array_equal, restored(optimizer.update, *args)(*args), expected)
+    assert_equal(restored(optimizer.update, *args)(*args), expected)

@@ -1,9 +1,5 @@
 """The Flax modules, against Flax's own and against the functions that they call."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +9,7 @@ from flax import nnx
 
 import jaxops
 from jaxops.nnx import GRU, LSTM, RNN, Conv, ConvTranspose, SoftmaxCrossEntropy
-from tests.support import assert_close, normal
+from tests.support import assert_close, assert_equal, in_a_new_process, normal
 
 SEQUENCES = normal(np.random.default_rng(0), 2, 5, 4)
 
@@ -26,10 +22,6 @@ def seeded(module, *args, **options):
     return module(*args, rngs=nnx.Rngs(0), **options)
 
 
-def assert_equal(actual, expected):
-    jax.tree.map(np.testing.assert_array_equal, actual, expected)
-
-
 def test_flax_is_imported_on_first_use():
     script = (
         "import sys, jaxops\n"
@@ -39,7 +31,7 @@ def test_flax_is_imported_on_first_use():
         "from jaxops import nnx\n"
         "assert nnx is jaxops.nnx\n"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
+    in_a_new_process(script)
 
 
 @pytest.mark.parametrize(

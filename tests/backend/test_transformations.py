@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxops._src.cpu import library
 from tests import cases
 from tests.backend import programs
+from tests.backend.meshes import AUTO, BATCH, EXPLICIT, arguments, make_mesh, run_sharded, training
 from tests.support import assert_close
 
 
@@ -61,11 +61,19 @@ def remat_and_jacobians(run, w, x, extra):
 
 
 @functools.cache
-def transformed(transform, name, implementation):
+def compiled(transform, name, implementation):
+    """For four rows. Each reference is compiled once, and serves every test that needs it."""
     case = cases.make(name)
     run = functools.partial(case.run, implementation=implementation)
     with jax.numpy_dtype_promotion("strict"), jax.default_matmul_precision("highest"):
-        return jax.jit(functools.partial(transform, run))(case.weights, case.x, case.extra)
+        return jax.jit(functools.partial(transform, run)).lower(*arguments(case)).compile()
+
+
+@functools.cache
+def on_one_device(name):
+    """The loss and its gradients for eight rows, by the default implementation."""
+    case = cases.make(name, 8)
+    return jax.jit(training(case.run))(*arguments(case))
 
 
 @pytest.mark.parametrize(("name", "implementation"), cases.EVERY_IMPLEMENTATION)
@@ -81,71 +89,59 @@ def transformed(transform, name, implementation):
     ],
 )
 def test_equals_the_reference(transform, name, implementation):
-    expected = transformed(transform, name, "reference")
-    assert_close(transformed(transform, name, implementation), expected, 5e-5)
+    args = arguments(cases.make(name))
+    expected = compiled(transform, name, "reference")(*args)
+    assert_close(compiled(transform, name, implementation)(*args), expected, 5e-5)
 
 
 @pytest.mark.parametrize("name", cases.NAMES)
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 def test_sharded_batch(axis_type, name):
-    case, mesh = cases.make(name, 8), jax.make_mesh((8,), ("batch",), (axis_type,))
-    train = jax.jit(jax.value_and_grad(scalar(case.run), (0, 1)))
-    expected = train(case.weights, case.x, case.extra)
-    weights = jax.device_put(case.weights, NamedSharding(mesh, P()))
-    batch = jax.device_put((case.x, case.extra), NamedSharding(mesh, P("batch")))
-    with jax.set_mesh(mesh):
-        compiled = train.lower(weights, *batch).compile()
-        assert_close(compiled(weights, *batch), expected, 2e-5)
-    assert programs.kinds(compiled) == {"all-reduce"}
+    case, mesh = cases.make(name, 8), make_mesh(axis_type, data=8)
+    program, got = run_sharded(training(case.run), mesh, arguments(case), BATCH)
+    assert_close(got, on_one_device(name), 2e-5)
+    assert programs.kinds(program) == {"all-reduce"}
     if "native" in case.implementations and jax.default_backend() == "cpu":
-        assert programs.kernel_calls(compiled, "native") or library.load().absent
+        assert programs.kernel_calls(program, "native") or library.load().absent
 
 
 @pytest.mark.parametrize("name", cases.NAMES)
 def test_shard_map(name):
-    case, mesh = cases.make(name), jax.make_mesh((2,), ("batch",), (AxisType.Auto,))
-    specs = (P(), P("batch"), P("batch"))
-    mapped = jax.shard_map(case.run, mesh=mesh, in_specs=specs, out_specs=P("batch"))
+    case, mesh = cases.make(name, 8), make_mesh(data=2)
+    mapped = jax.shard_map(case.run, mesh=mesh, in_specs=BATCH, out_specs=P("data"))
+    got = jax.jit(functools.partial(forward_over_reverse, mapped))(*arguments(case))
 
-    def in_halves(w, x, extra):
-        return jnp.concatenate([case.run(w, x[at], extra[at]) for at in (np.s_[:2], np.s_[2:])])
-
-    args = case.weights, case.x, case.extra
-    got, expected = (
-        jax.jit(functools.partial(forward_over_reverse, f)) for f in (mapped, in_halves)
-    )
-    assert_close(got(*args), expected(*args), 5e-5)
+    of_half = compiled(forward_over_reverse, name, "reference")
+    halves = [of_half(case.weights, case.x[at], case.extra[at]) for at in (np.s_[:4], np.s_[4:])]
+    for found, first, second in zip(got, *jax.device_get(halves), strict=True):
+        expected = jax.tree.map(np.add, first[0], second[0]), np.concatenate([first[1], second[1]])
+        assert_close(found, expected, 5e-5)
 
 
-@pytest.mark.parametrize("name", cases.NAMES)
+# "linear-tiled" is "linear" with a memory limit, which needs a batch of known size.
+@pytest.mark.parametrize("name", [name for name in cases.NAMES if name != "linear-tiled"])
 def test_export_with_a_symbolic_batch(name):
-    case = cases.make(name)
+    case = cases.make(name, 8)
     (rows,) = jax.export.symbolic_shape("rows")
     batch = [
         jax.ShapeDtypeStruct((rows, *a.shape[1:]), jnp.result_type(a)) for a in (case.x, case.extra)
     ]
-    run = case.run if name != "linear-tiled" else cases.make("linear").run
-    exported = jax.export.export(jax.jit(gradient(run)))(case.weights, *batch)
-    args = case.weights, case.x, case.extra
-    assert_close(exported.call(*args), jax.jit(gradient(run))(*args), 2e-5)
+    exported = jax.export.export(jax.jit(gradient(case.run)))(case.weights, *batch)
+    assert_close(jax.jit(exported.call)(*arguments(case)), on_one_device(name)[1], 2e-5)
 
 
 @pytest.mark.parametrize("name", ["softmax", "conv", "gru"])
 def test_without_jit(name):
-    case = cases.make(name)
-    args = case.weights, case.x, case.extra
-    expected = jax.jit(gradient(case.run))(*args)
-    assert_close(gradient(case.run)(*args), expected)
+    case, (_, expected) = cases.make(name, 8), on_one_device(name)
+    assert_close(gradient(case.run)(*arguments(case)), expected)
     with jax.disable_jit():
-        assert_close(gradient(case.run)(*args), expected)
+        assert_close(gradient(case.run)(*arguments(case)), expected)
 
 
 @pytest.mark.parametrize("name", cases.NAMES)
 def test_float32_stays_float32_under_x64(name):
-    case = cases.make(name)
-    args = case.weights, case.x, case.extra
-    expected = jax.jit(gradient(case.run))(*args)
+    case = cases.make(name, 8)
     with jax.enable_x64():
-        got = jax.jit(gradient(case.run))(*args)
+        got = jax.jit(gradient(case.run))(*arguments(case))
     assert {leaf.dtype for leaf in jax.tree.leaves(got)} == {np.dtype(np.float32)}
-    assert_close(got, expected)
+    assert_close(got, on_one_device(name)[1])

@@ -51,19 +51,23 @@ def test_exact_zeros_stay_exact(extra, implementation):
 )
 def test_every_activation_has_its_limits_when_the_sum_overflows(dtype, implementation):
     largest = float(jnp.finfo(dtype).max)
-    x = jnp.array([-largest, -largest / 4, largest / 4, largest], dtype).reshape(1, 4, 1)
+    x = np.array([-largest, -largest / 4, largest / 4, largest], dtype).reshape(1, 4, 1)
 
-    def run(x):
-        kernel = jnp.full((1, 1, 1), 2, dtype)
-        options = {"implementation": implementation}
-        return {name: jaxops.conv(x, kernel, **oracle.named(name), **options) for name in names}
+    def run(name, x):
+        kernel = np.full((1, 1, 1), 2, dtype)
+        return jaxops.conv(x, kernel, **oracle.named(name), implementation=implementation)
+
+    @jax.jit
+    def values(x):
+        return {name: run(name, x) for name in oracle.ACTIVATIONS}
 
     @jax.jit
     def slopes(x):
-        return {name: jax.grad(lambda x, at=name: run(x)[at].sum())(x) for name in names}
+        gradient = jax.grad(lambda name, x: run(name, x).sum(), 1)
+        return {name: gradient(name, x) for name in oracle.ACTIVATIONS}
 
-    names, far = list(oracle.ACTIVATIONS), np.array([-1e3, -1e3, 1e3, 1e3])
-    ys, dxs = jax.jit(run)(x), slopes(x)
+    far = np.array([-1e3, -1e3, 1e3, 1e3])
+    ys, dxs = jax.device_get((values(x), slopes(x)))
     for name, exact in oracle.ACTIVATIONS.items():
         with np.errstate(over="ignore"):
             slope = exact(far + 1) - exact(far)
@@ -71,14 +75,14 @@ def test_every_activation_has_its_limits_when_the_sum_overflows(dtype, implement
         assert_close(dxs[name].ravel(), 2 * slope, 1e-2, floor=1e-2)
         assert_close(ys[name].ravel()[1:3], value[1:3], 1e-2)
         flat = slope == 0
-        assert_close(np.asarray(ys[name]).ravel()[flat], value[flat], 1e-2, floor=1e-2)
+        assert_close(ys[name].ravel()[flat], value[flat], 1e-2, floor=1e-2)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e36])
 def test_tiny_and_huge_input(scale, implementation):
     rng = np.random.default_rng(0)
     x, kernel = normal(rng, 2, 24, 24, 32, scale=scale), normal(rng, 3, 3, 32, 32, scale=0.06)
-    y = jaxops.conv(x, kernel, implementation=implementation)
+    y = jax.jit(functools.partial(jaxops.conv, implementation=implementation))(x, kernel)
     assert_close(y, oracle.conv(x, kernel, padding=1), 2e-5)
 
 
@@ -93,15 +97,16 @@ def test_oversized_padding_survives_export_and_second_derivatives(function):
         return outputs_and_gradients(run, (x, kernel), run(x, kernel))
 
     portable = jax.export.export(jax.jit(train), platforms=["cpu", "cuda"])(x, kernel)
-    assert_close(portable.call(x, kernel), train(x, kernel, "reference"), 2e-5)
+    expected = jax.jit(train, static_argnums=2)(x, kernel, "reference")
+    assert_close(portable.call(x, kernel), expected, 2e-5)
 
     def total(x):
         return sum(jnp.sum(each**2) for each in train(x, kernel)[1])
 
-    direction = jax.jit(jax.grad(total))(x)
-    step = 1e-2 * direction / jnp.linalg.norm(direction)
+    direction = np.asarray(jax.jit(jax.grad(total))(x))
+    step = 1e-2 * direction / np.linalg.norm(direction)
     change = jax.jit(total)(x + step) - jax.jit(total)(x - step)
-    assert_close(change, 2 * jnp.vdot(direction, step), 2e-2)
+    assert_close(change, 2 * np.vdot(direction, step), 2e-2)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +122,8 @@ def test_long_int8_sums_are_exact(x, kernel, geometry):
     rng = np.random.default_rng(0)
     x, kernel = (rng.integers(-128, -100, shape, np.int8) for shape in (x, kernel))
     expected = np.float32(oracle.conv(x, kernel, **geometry))
-    np.testing.assert_array_equal(jaxops.conv(x, kernel, **geometry), expected, strict=True)
+    y = jax.jit(functools.partial(jaxops.conv, **geometry))(x, kernel)
+    np.testing.assert_array_equal(y, expected, strict=True)
 
 
 def lowered(dtype, x, kernel):

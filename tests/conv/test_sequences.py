@@ -68,7 +68,7 @@ def check(rng, shape, options, implementation, resets=None):
         return np.where(np.arange(array.shape[1])[:, None] < lengths[:, None, None], array, np.nan)
 
     sizes = {name: options[name] for name in ("stride", "dilation", "padding") if name in options}
-    after = np.asarray(jaxops.conv_lengths(lengths, shape[0], **sizes))
+    after = np.asarray(jax.jit(lambda n: jaxops.conv_lengths(n, shape[0], **sizes))(lengths))
     args, cotangent = (x, kernel, normal(rng, shape[2]), side), normal(rng, *side.shape)
     given = spoiled(x, lengths), *args[1:3], spoiled(side, after)
     y, gradients = outputs_and_gradients(run, given, spoiled(cotangent, after))
@@ -133,7 +133,8 @@ def test_lengths_are_those_of_each_row_alone(padding):
     lengths = np.array([0, 1, 2, 6, 7, 9, 10, 255], np.uint8)
     expected = [alone(int(each)) if each else 0 for each in lengths]
     assert jaxops.conv_lengths(lengths, 4, **options).tolist() == expected
-    y = jaxops.conv(jnp.ones((8, 255, 1)), jnp.ones((4, 1, 1)), [1], lengths=lengths, **options)
+    run = jax.jit(functools.partial(jaxops.conv, bias=[1], **options))
+    y = np.asarray(run(np.ones((8, 255, 1)), np.ones((4, 1, 1)), lengths=lengths))
     assert (y != 0).sum((1, 2)).tolist() == expected
 
 
@@ -177,7 +178,7 @@ def test_decoding_continues_each_row_of_a_padded_prompt(depthwise_implementation
         tokens = more.swapaxes(0, 1)[:, :, None]
         return jax.lax.scan(lambda state, x: step(x, state, kernel)[::-1], state, tokens)
 
-    state, ys = decode(prompt, more)
+    state, ys = jax.device_get(decode(prompt, more))
     assert_close(state, more[:, 1:], 0)
     for row, length in enumerate(lengths):
         alone = np.concatenate([prompt[row, :length], more[row]])[None]

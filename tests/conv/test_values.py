@@ -156,7 +156,11 @@ def test_int8_is_exact_then_rounds_and_saturates(channels, geometry, implementat
     )
     kernel[..., ::2, ::2] *= -1
     exact = oracle.conv(x, kernel, padding=1, **geometry)
-    run = functools.partial(either, x, kernel, padding=1, implementation=implementation, **geometry)
+
+    def run(**options):
+        options |= {"padding": 1, "implementation": implementation, **geometry}
+        return np.asarray(jax.jit(functools.partial(either, **options))(x, kernel))
+
     np.testing.assert_array_equal(run(), np.float32(exact), strict=True)
     scale = 2.0 ** np.ceil(np.log2(200 / exact.max()))
     y = run(config=jaxops.CudnnConvBackendConfig(conv_result_scale=scale), out_dtype=jnp.int8)
@@ -241,8 +245,10 @@ def test_only_a_linear_convolution_has_a_transpose():
 @pytest.mark.parametrize(("activation", "z"), [("tanh", 3.5), ("sigmoid", 6.5), ("elu", -6.5)])
 def test_bfloat16_keeps_the_slope_where_the_output_saturates(activation, z):
     def slope(dtype):
-        x = jnp.full((1, 1, 1), z, dtype)
-        return jax.grad(lambda x: jaxops.conv(x, jnp.ones_like(x), activation=activation).sum())(x)
+        def total(x):
+            return jaxops.conv(x, jnp.ones_like(x), activation=activation).sum()
+
+        return jax.jit(jax.grad(total))(np.full((1, 1, 1), z, dtype))
 
     assert_close(slope(jnp.bfloat16), slope(jnp.float32), 2**-8)
 
@@ -280,7 +286,7 @@ def test_empty_input(function, shape, implementation):
         assert y.shape == shape
         return y.sum()
 
-    assert not jax.grad(total)(jnp.ones((3, 3, 3))).any()
+    assert not np.asarray(jax.jit(jax.grad(total))(np.ones((3, 3, 3)))).any()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -343,4 +349,5 @@ def test_the_accelerator_formulation_has_the_same_values(extra, first):
         return y, pullback(y)
 
     portable = jax.export.export(jax.jit(train), platforms=["cpu", "cuda"])(*args)
-    assert_close(portable.call(*args), train(*args, implementation="reference"))
+    expected = jax.jit(functools.partial(train, implementation="reference"))(*args)
+    assert_close(portable.call(*args), expected)

@@ -1,7 +1,5 @@
 """When the kernels are used, what is said when they are not, and the cache on disk."""
 
-import os
-import subprocess
 import sys
 import types
 
@@ -16,7 +14,7 @@ from jaxops._src.backend.target import H100, Gpu, Target, gpu_of
 from jaxops._src.cpu import library
 from jaxops._src.cuda import cache, nvrtc
 from jaxops._src.cuda.backend import CUDA
-from tests.support import cuda_marks
+from tests.support import cuda_marks, in_a_new_process
 
 pytestmark = cuda_marks()
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it tests the emulator")
@@ -123,12 +121,7 @@ print(f"{run(ones[None]).item():.4f}", any(hits))
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    outputs = [
-        subprocess.check_output(
-            [sys.executable, "-c", script], env=os.environ | settings, text=True
-        )
-        for _ in range(2)
-    ]
+    outputs = [in_a_new_process(script, **settings) for _ in range(2)]
     assert [each.split() for each in outputs] == [["0.7616", "False"], ["0.7616", "True"]]
 
 

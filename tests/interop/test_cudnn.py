@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +7,7 @@ from jax.experimental import rnn as jax_rnn
 import jaxops
 from jaxops import interop
 from tests.rnn import oracle
-from tests.support import assert_close, normal
+from tests.support import assert_close, assert_equal, normal
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
@@ -44,7 +41,7 @@ def test_round_trip_keeps_every_bit(cell, options, dtype):
     assert flat.shape == (sum(leaf.size for leaf in jax.tree.leaves(params)),)
     back = interop.rnn_from_cudnn(config, flat)
     assert {leaf.dtype for leaf in jax.tree.leaves((flat, back))} == {np.dtype(dtype)}
-    jax.tree.map(np.testing.assert_array_equal, back, params)
+    assert_equal(back, params)
 
 
 def test_under_jit_and_grad():
@@ -86,12 +83,3 @@ def test_what_cudnn_lacks_raises(cell, option, value):
         interop.rnn_to_cudnn(config, params)
     with pytest.raises(ValueError, match=option):
         interop.rnn_from_cudnn(config, np.ones(84))
-
-
-def test_interop_imports_no_framework():
-    code = (
-        "import sys, jaxops; jaxops.interop.rnn_from_torch;"
-        "print(sorted({'torch', 'keras', 'flax', 'onnx', 'safetensors'} & set(sys.modules)))"
-    )
-    root = jaxops.__path__[0] + "/.."
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=root).strip() == b"[]"

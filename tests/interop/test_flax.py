@@ -7,7 +7,7 @@ from flax import nnx
 
 import jaxops
 from jaxops import interop
-from tests.support import assert_close, cast, normal
+from tests.support import assert_close, assert_equal, cast, normal
 
 X = normal(np.random.default_rng(0), 2, 4, 3)
 CELLS = [
@@ -41,11 +41,6 @@ def randomised(module):
     return module
 
 
-def assert_same(converted, expected):
-    assert converted[0] == expected[0]
-    jax.tree.map(np.testing.assert_array_equal, converted[1], expected[1])
-
-
 def assert_matches(converted, carry, y):
     ours, (h, c) = jaxops.rnn(*converted, X)
     assert_close((ours, None if c is None else c[0], h[0]), (y, carry))
@@ -60,7 +55,7 @@ def test_linen_cells(name, options):
     inner = variables["params"]["cell"]
     forms = [(module.bind(variables),), (module.cell, inner), (module, inner)]
     for form in forms + ([] if options else [(variables,), (inner,)]):
-        assert_same(interop.rnn_from_flax(*form), converted)
+        assert_equal(interop.rnn_from_flax(*form), converted)
 
 
 @pytest.mark.parametrize(("name", "options"), CELLS)
@@ -70,7 +65,7 @@ def test_nnx_cells(name, options):
     assert_matches(converted, *module(X))
     state = nnx.state(module)
     for form in [module.cell] + ([] if options else [state, nnx.to_pure_dict(state)]):
-        assert_same(interop.rnn_from_flax(form), converted)
+        assert_equal(interop.rnn_from_flax(form), converted)
 
 
 def test_a_linen_bidirectional_stack_with_lengths():
@@ -84,8 +79,8 @@ def test_a_linen_bidirectional_stack_with_lengths():
     converted = interop.rnn_from_flax(model, variables)
     y, _ = jaxops.rnn(*converted, X, lengths=lengths)
     assert_close(y, np.where((np.arange(4) < lengths[:, None])[..., None], expected, 0))
-    assert_same(interop.rnn_from_flax(layers, each), converted)
-    assert_same(interop.rnn_from_flax(each), converted)
+    assert_equal(interop.rnn_from_flax(layers, each), converted)
+    assert_equal(interop.rnn_from_flax(each), converted)
 
 
 def test_an_nnx_bidirectional_stack():
@@ -121,7 +116,7 @@ def test_parameters_alone_take_an_activation():
     module = nn.RNN(nn.SimpleCell(5, activation_fn=nn.relu))
     variables = init(module)
     converted = interop.rnn_from_flax(variables, activation="relu")
-    assert_same(converted, interop.rnn_from_flax(module, variables))
+    assert_equal(converted, interop.rnn_from_flax(module, variables))
     with pytest.raises(ValueError, match="activation is for parameters alone"):
         interop.rnn_from_flax(module, variables, activation="relu")
 
@@ -131,7 +126,7 @@ def test_boxed_bfloat16_parameters():
     boxed = jax.tree.map(lambda leaf: nn.Partitioned(leaf, (None,) * leaf.ndim), variables)
     converted = interop.rnn_from_flax(boxed)
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(converted[1])} == {"bfloat16"}
-    assert_same(converted, interop.rnn_from_flax(variables))
+    assert_equal(converted, interop.rnn_from_flax(variables))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 import jaxops
 from jaxops import interop
-from tests.support import assert_close, normal
+from tests.support import assert_close, assert_equal, normal
 
 keras = pytest.importorskip("keras")
 L = keras.layers
@@ -38,11 +38,6 @@ def run(model):
     return jax.jit(model)(X)
 
 
-def assert_same(converted, expected):
-    assert converted[0] == expected[0]
-    jax.tree.map(np.testing.assert_array_equal, converted[1], expected[1])
-
-
 @pytest.mark.parametrize(
     ("name", "options", "unseen"),
     [
@@ -60,8 +55,8 @@ def test_a_layer_its_cell_and_its_weights(name, options, unseen):
     model = built(layer)
     converted = interop.rnn_from_keras(layer)
     assert_close(jaxops.rnn(*converted, X)[0], run(model))
-    assert_same(interop.rnn_from_keras(layer.cell), converted)
-    assert_same(interop.rnn_from_keras(layer.get_weights(), **unseen), converted)
+    assert_equal(interop.rnn_from_keras(layer.cell), converted)
+    assert_equal(interop.rnn_from_keras(layer.get_weights(), **unseen), converted)
 
 
 def test_a_bidirectional_stack_in_every_form():
@@ -72,7 +67,7 @@ def test_a_bidirectional_stack_in_every_form():
     each = [layer.get_weights() for layer in layers]
     as_lists = [array.tolist() for array in model.get_weights()]
     for form in (model, model.get_weights(), model.weights, each, as_lists):
-        assert_same(interop.rnn_from_keras(form), converted)
+        assert_equal(interop.rnn_from_keras(form), converted)
 
 
 def test_stacked_cells_and_the_order_of_the_state():
@@ -89,7 +84,7 @@ def test_go_backwards_turns_the_later_layers_round_too():
     with pytest.warns(UserWarning, match=r"y\[:, ::-1\]"):
         converted = interop.rnn_from_keras(model)
     assert_close(jaxops.rnn(*converted, X)[0][:, ::-1], run(model))
-    assert_same(interop.rnn_from_keras(model.get_weights(), go_backwards=True), converted)
+    assert_equal(interop.rnn_from_keras(model.get_weights(), go_backwards=True), converted)
 
 
 def test_weights_that_fit_two_networks():
@@ -99,8 +94,8 @@ def test_weights_that_fit_two_networks():
         interop.rnn_from_keras(both.get_weights())
     for model in (both, stack):
         converted = interop.rnn_from_keras(model.get_weights(), bidirectional=model is both)
-        assert_same(converted, interop.rnn_from_keras(model))
-    assert_same(interop.rnn_from_keras([each.get_weights() for each in stack.layers]), converted)
+        assert_equal(converted, interop.rnn_from_keras(model))
+    assert_equal(interop.rnn_from_keras([each.get_weights() for each in stack.layers]), converted)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -17,12 +17,12 @@ from jaxops._src.losses.tiled import memory
 from jaxops._src.losses.tiled.job import Job
 from jaxops._src.losses.xla import softmax as xla
 from tests.losses import oracle
+from tests.losses.layers import layer, least_memory
 from tests.support import (
     assert_close,
     assert_gradients,
     cuda_marks,
     implementations,
-    normal,
     outputs_and_gradients,
     random_like,
 )
@@ -34,17 +34,6 @@ def loss(x, kernel, bias, labels, transposed=False, **options):
     return jaxops.linear_softmax_cross_entropy(
         x, kernel, labels, bias=bias, transposed=transposed, **options
     )
-
-
-def layer(rng, positions, width, classes, dtype=np.float32):
-    shapes = (*positions, width), (width, classes), (classes,)
-    return tuple(normal(rng, *shape, dtype=dtype, scale=0.7) for shape in shapes)
-
-
-def least_memory(*args, **options):
-    with pytest.raises(ValueError, match="memory_limit is 1 bytes") as error:
-        jax.eval_shape(functools.partial(loss, memory_limit=1, **options), *args)
-    return int(re.search(r"at least (\d+) bytes", str(error.value))[1])
 
 
 @pytest.mark.parametrize("implementation", implementations("reference", "xla", "native", "cuda"))
@@ -69,7 +58,7 @@ def test_option_combinations(implementation, data):
             loss,
             labels=labels,
             transposed=draw(st.booleans()),
-            memory_limit=room and room * least_memory(*args, labels),
+            memory_limit=room and room * least_memory(loss, *args, labels),
             implementation=implementation,
             **options,
         )
@@ -89,7 +78,7 @@ def test_tile_wider_than_the_classes(implementation):
 def test_half_precision_error_does_not_grow_with_the_tiles(dtype, room):
     rng = np.random.default_rng(0)
     args, labels = layer(rng, (2000,), 4, 700, dtype), rng.integers(0, 700, 2000)
-    limit = room and room * least_memory(*args, labels)
+    limit = room and room * least_memory(loss, *args, labels)
 
     def gradients(args, **options):  # scaled, as float16 training is
         return jax.jit(jax.grad(lambda a: 1024 * loss(*a, labels, **options)))(args)
@@ -108,11 +97,12 @@ def test_nan_in_ignored_tokens_and_masked_classes(implementation, room):
     rng = np.random.default_rng(0)
     (x, kernel, bias), labels = layer(rng, (20,), 3, 400), rng.integers(300, 400, 20)
     bias[:300], labels[::3] = -np.inf, -1
-    limit = room and least_memory(x, kernel, bias, labels)
+    limit = room and least_memory(loss, x, kernel, bias, labels)
 
     def run(x, **options):
         options = {"labels": labels, "ignore_index": -1, **options}
-        return jax.value_and_grad(functools.partial(loss, **options), (0, 1, 2))(x, kernel, bias)
+        train = jax.value_and_grad(functools.partial(loss, **options), (0, 1, 2))
+        return jax.jit(train)(x, kernel, bias)
 
     dirty = np.where(labels[:, None] < 0, np.nan, x)
     expected = run(x, implementation="reference")
@@ -167,10 +157,12 @@ def layer_of(tokens):
 def test_empty_batch_and_frozen_kernel(implementation):
     x, kernel, bias = layer(np.random.default_rng(0), (0,), 3, 5)
     options = {"labels": np.zeros(0, int), "implementation": implementation}
-    value, dbias = jax.value_and_grad(functools.partial(loss, **options), 2)(x, kernel, bias)
+    train = jax.jit(jax.value_and_grad(functools.partial(loss, **options), 2))
+    value, dbias = jax.device_get(train(x, kernel, bias))
     assert value == 0 and not dbias.any()
 
 
+@functools.cache
 def compiled(tokens, width, classes, dtype=jnp.float32, tied=False, **options):
     def total(x, kernel, bias, labels):
         return loss(x, kernel.T if tied else kernel, bias, labels, **options).sum()

@@ -1,7 +1,6 @@
 """A layer's log-probabilities and its divergence from a teacher: values, tilings and memory."""
 
 import functools
-import re
 
 import hypothesis
 import hypothesis.strategies as st
@@ -14,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests.losses import oracle
-from tests.losses.test_linear import layer
+from tests.losses.layers import layer, least_memory
 from tests.support import (
     assert_close,
     assert_gradients,
@@ -40,12 +39,6 @@ def divergence(x, kernel, teacher_x, teacher_kernel, transposed=False, **options
     return jaxops.linear_kl_divergence(
         x, kernel, teacher_x, teacher_kernel, transposed=transposed, **options
     )
-
-
-def least_memory(run, *args):
-    with pytest.raises(ValueError, match="memory_limit is 1 bytes") as error:
-        jax.eval_shape(functools.partial(run, memory_limit=1), *args)
-    return int(re.search(r"at least (\d+) bytes", str(error.value))[1])
 
 
 def tiled(draw, run, args, implementation):
@@ -120,12 +113,13 @@ def test_log_probs_at_the_edges(implementation):
     run = functools.partial(log_probs, kernel=np.eye(3), bias=bias, implementation=implementation)
     run = functools.partial(run, labels=labels, mask=(labels >= 0).astype(int))
     expected = oracle.log_probs(x[:4] + bias, labels[:4])
-    got, (dx,) = outputs_and_gradients(run, (x,), (np.ones(5), np.zeros(5)))
+    train = jax.jit(functools.partial(outputs_and_gradients, run))
+    got, (dx,) = jax.device_get(train((x,), (np.ones(5), np.zeros(5))))
     np.testing.assert_allclose(got, np.pad(expected, ((0, 0), (0, 1))), rtol=1e-5)
     p = np.exp([-20, 1]) / (1 + np.exp([-20, 1]))
     wanted = [[p[0], -p[0], 0], [-p[1], p[1], 0], [0, 0, 0], [-0.5, 0.5, 0], [0, 0, 0]]
     np.testing.assert_allclose(dx, wanted, rtol=1e-5)
-    _, (dx,) = outputs_and_gradients(run, (x,), (np.zeros(5), np.ones(5)))
+    _, (dx,) = jax.device_get(train((x,), (np.zeros(5), np.ones(5))))
     assert np.isfinite(dx).all() and dx[1, 0] < 0
 
 

@@ -30,7 +30,7 @@ DTYPES |= dict.fromkeys(("native", "cuda"), (np.float32, *HALVES))
 
 def value_and_grad(logits, labels, **options):
     loss = functools.partial(jaxops.softmax_cross_entropy, labels=labels, **options)
-    return jax.jit(jax.value_and_grad(loss))(jnp.asarray(logits))
+    return jax.device_get(jax.jit(jax.value_and_grad(loss))(jnp.asarray(logits)))
 
 
 @pytest.mark.parametrize("implementation", implementations(*ALL))
@@ -151,7 +151,7 @@ def test_masked_logit(labels, soft_cap, implementation):
     loss, gradient = value_and_grad(logits, **options)
     run = functools.partial(jaxops.softmax_cross_entropy, **options)
     assert loss == 0 and not gradient.any()
-    assert jax.jvp(run, (logits,), (jnp.ones(2),))[1] == 0
+    assert jax.jit(lambda z: jax.jvp(run, (z,), (jnp.ones(2),)))(logits)[1] == 0
 
 
 @pytest.mark.parametrize(
@@ -211,8 +211,9 @@ def test_large_offset_costs_no_accuracy(implementation):
 def test_micro_batches_add_up(implementation):
     rng = np.random.default_rng(0)
     logits, labels = normal(rng, 110, 7), rng.integers(0, 7, 110)
-    run = functools.partial(jaxops.softmax_cross_entropy, implementation=implementation)
-    parts = [run(logits[at], labels[at], denominator=110) for at in (np.s_[:10], np.s_[10:])]
+    options = {"denominator": 110, "implementation": implementation}
+    run = jax.jit(functools.partial(jaxops.softmax_cross_entropy, **options))
+    parts = [run(logits[at], labels[at]) for at in (np.s_[:10], np.s_[10:])]
     assert_close(sum(parts), oracle.cross_entropy(logits, labels)[0])
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops._src.optim import rounding
+from tests.support import assert_equal
 
 OPTIONS = {
     "decay": st.sampled_from([0.99, 0.5, 0.01]),
@@ -88,7 +89,7 @@ def test_bfloat16_state_does_not_stall_and_repeats(run):
     np.testing.assert_allclose([first.mean(), second.mean()], 1 - 0.999**5000, atol=3e-3)
     assert first.min() > 0.95
     assert (first != second).any()
-    jax.tree.map(np.testing.assert_array_equal, run(optimizer, params, grads)[1], state)
+    assert_equal(run(optimizer, params, grads)[1], state)
 
 
 def test_bfloat16_state_follows_the_formula(run, oracle, normal):

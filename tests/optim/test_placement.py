@@ -7,6 +7,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from tests.support import assert_equal
 
 OPTIMIZER = jaxops.rmsprop(0.01, centered=True)
 
@@ -42,7 +43,7 @@ def test_to_one_sharding(state, mesh):
     moved = state.to_device(rows)
     assert moved.square_avg["w"].sharding == moved.momentum.buf["b"].sharding == rows
     assert moved.count.sharding == moved.grad_avg["scale"].sharding == NamedSharding(mesh, P())
-    jax.tree.map(np.testing.assert_array_equal, moved.to_record(), state.to_record())
+    assert_equal(moved.to_record(), state.to_record())
 
 
 def test_to_a_sharding_for_each_parameter(state, params, mesh):

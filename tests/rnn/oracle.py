@@ -5,7 +5,7 @@ import numpy as np
 
 import jaxops
 from jaxops._src.rnn.params import param_shapes
-from tests.support import cast, normal
+from tests.support import cast, normal, remembered
 
 
 def random_case(rng, config, steps=5, rows=3, time_major=False, dtype=np.float32):
@@ -25,6 +25,7 @@ def random_case(rng, config, steps=5, rows=3, time_major=False, dtype=np.float32
     return params, x, jaxops.RnnState(h, c)
 
 
+@remembered
 def rnn(
     config,
     params,

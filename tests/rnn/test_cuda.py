@@ -63,7 +63,8 @@ def test_every_kind_of_plan(config, dtype, batch, forced, monkeypatch):
 def test_default_products_are_tf32_and_repeat_bit_for_bit(hidden):
     with jax.default_matmul_precision(None):
         run, args, expected = check(Config("lstm", 5, hidden), "cuda", 5, 2, tolerance=2e-3)
-        first, second = (run(*args)[0] for _ in range(2))
+        infer = jax.jit(run)
+        first, second = (np.asarray(infer(*args)[0]) for _ in range(2))
     np.testing.assert_array_equal(first, second)
     assert np.abs(first - expected[0]).max() > 1e-5
 

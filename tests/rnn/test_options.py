@@ -26,7 +26,7 @@ def test_a_mask_with_lengths_resets_and_every_state(cell, time_major, implementa
     run, (params, x, state), expected = check(
         config, implementation, 8, 6, mask=mask, resets=resets, return_states=True, **options
     )
-    assert_close(run(params, np.where(mask[..., None], x, np.nan), state), expected, 2e-5)
+    assert_close(jax.jit(run)(params, np.where(mask[..., None], x, np.nan), state), expected, 2e-5)
 
 
 def test_the_state_of_every_step_with_a_projection_in_half_precision():

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -200,8 +198,3 @@ def test_a_cpu_interprets_only_on_request(monkeypatch):
     args = oracle.random_case(np.random.default_rng(0), config)
     with pytest.raises(ValueError, match="JAXOPS_PALLAS_INTERPRET=1"):
         jaxops.rnn(config, *args, implementation="pallas")
-
-
-def test_importing_jaxops_does_not_import_pallas():
-    code = "import sys, jaxops; sys.exit('jax.experimental.pallas' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -167,6 +167,7 @@ def test_padding_gives_no_nan_to_shared_weights(implementation):
         z = a[0] + b[0] + shift[None]
         return (jnp.tanh(z / jnp.linalg.norm(z, axis=-1, keepdims=True)),)
 
+    @jax.jit
     @functools.partial(jax.grad, has_aux=True)
     def gradient(shift, inputs, mask=None):
         first = State(0 * H0)

@@ -23,9 +23,10 @@ def three_calls(config, params, x, state, cotangents, **options):
     return (y, final), (jax.jit(jaxops.rnn_backward_weights)(config, reserve), dx, dstate)
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_three_calls_equal_vjp(cell, implementation):
-    rng, rate = np.random.default_rng(0), 0.2 * (implementation != "pallas")
+@functools.cache
+def with_every_option(cell, rate):
+    """A call, and the reference's outputs and gradients for it."""
+    rng = np.random.default_rng(0)
     config = dataclasses.replace(CONFIG, cell=cell, recurrent_dropout=rate)
     args = oracle.random_case(rng, config)
     options = {
@@ -36,8 +37,13 @@ def test_three_calls_equal_vjp(cell, implementation):
     }
     run = functools.partial(jaxops.rnn, config, implementation="reference", **options)
     cotangents = random_like(rng, jax.eval_shape(run, *args))
-    got = three_calls(config, *args, cotangents, implementation=implementation, **options)
-    assert_close(got, outputs_and_gradients(run, args, cotangents))
+    return (config, *args, cotangents), options, outputs_and_gradients(run, args, cotangents)
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_three_calls_equal_vjp(cell, implementation):
+    args, options, expected = with_every_option(cell, 0.2 * (implementation != "pallas"))
+    assert_close(three_calls(*args, implementation=implementation, **options), expected)
 
 
 def test_three_calls_can_be_differentiated_and_mapped():

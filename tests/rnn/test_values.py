@@ -13,6 +13,7 @@ import jaxops
 from tests.rnn import oracle
 from tests.support import (
     assert_close,
+    assert_equal,
     assert_gradients,
     implementations,
     outputs_and_gradients,
@@ -48,7 +49,7 @@ def test_cells_with_lengths_and_resets(cell, implementation):
     resets = np.random.default_rng(1).random((8, 6)) < 0.25
     lengths = np.array([0, 6, 1, 3, 9, -2, 5, 2])
     run, args, expected = check(config, implementation, 6, 8, lengths=lengths, resets=resets)
-    assert_close(run(*args), expected, 2e-5)  # inference saves nothing, and is other code
+    assert_close(jax.jit(run)(*args), expected, 2e-5)  # inference saves nothing, and is other code
 
 
 @st.composite
@@ -165,8 +166,10 @@ def test_length_zero_gives_zero_output_and_the_initial_state(implementation):
 def test_each_row_is_as_if_run_alone(implementation):
     config = jaxops.RnnConfig("gru", 2, 3, bidirectional=True)
     params, x, _ = oracle.random_case(np.random.default_rng(0), config, 3, 2)
-    y, final = jaxops.rnn(config, params, x, lengths=[1, 3], implementation=implementation)
-    alone = jaxops.rnn(config, params, x[:1, :1], implementation=implementation)
+    run = jax.jit(functools.partial(jaxops.rnn, config, implementation=implementation))
+    (y, final), alone = jax.device_get(
+        (run(params, x, lengths=np.array([1, 3])), run(params, x[:1, :1]))
+    )
     assert_close((y[:1, :1], final.h[:, :1]), alone)
 
 
@@ -184,9 +187,9 @@ def test_nan_reaches_the_output_only_from_real_input(cell, implementation):
         (y, final), pullback = jax.vjp(run, params, x, state)
         return y, final, pullback((x[..., :1] + y, final))  # NaN in the cotangent's padding too
 
-    jax.tree.map(np.testing.assert_array_equal, train(padded), train(x))
+    assert_equal(train(padded), train(x))
     padded[1, 1, 0] = np.nan
-    y = train(padded)[0]
+    y = np.asarray(train(padded)[0])
     assert np.isnan(y[1, 1:, :5]).all() and np.isnan(y[1, :2, 5:]).all()
     assert np.isfinite(y[0]).all() and np.isfinite(y[1, 0, :5]).all()
 
@@ -220,8 +223,9 @@ def test_streaming_equals_the_whole_sequence(piece, implementation):
     config = jaxops.RnnConfig("lstm", 3, 5, num_layers=2)
     params, x, state = oracle.random_case(np.random.default_rng(0), config, 6, 2)
     expected, pieces = oracle.rnn(config, params, x, state), []
+    run = jax.jit(functools.partial(jaxops.rnn, config, implementation=implementation))
     for part in np.split(x, 6 // piece, axis=1):
-        y, state = jaxops.rnn(config, params, part, state, implementation=implementation)
+        y, state = run(params, part, state)
         pieces.append(y)
     assert_close((np.concatenate(pieces, 1), state), expected)
 

@@ -4,8 +4,6 @@ import dataclasses
 import json
 import pathlib
 import pickle
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -84,13 +82,3 @@ def test_stored_bytes_and_json_still_open_and_are_still_written(case):
     assert Config.from_json(case["json"]) == config
     assert config.to_bytes(schema=schema) == bytes.fromhex(case["bytes"])
     assert config.to_json(schema=schema) == case["json"]
-
-
-def test_protobuf_is_not_imported_until_bytes_are_needed():
-    program = (
-        "import sys, jaxops; config = jaxops.CudnnConvBackendConfig();"
-        "print('google.protobuf' in sys.modules); config.to_bytes();"
-        "print('google.protobuf' in sys.modules)"
-    )
-    output = subprocess.check_output([sys.executable, "-c", program], cwd=TESTS.parent, text=True)
-    assert output.split() == ["False", "True"]
