@@ -1,7 +1,10 @@
 # Each target creates the environment it needs. `make help` lists them.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# Each worker has one core, so the thread pools of NumPy and PyTorch would only spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# uv links a package into each environment from one download, where pip would unpack it again.
+UV_INSTALL := build/packaging/bin/uv pip install -q --native-tls
 SANITIZED := build/sanitized/runner
 IN_PLACE := jaxops/_src/libjaxops_cpu.so
 OLDEST_JAX := 0.10.2
@@ -31,9 +34,10 @@ test-isas: .venv/with-test ## the kernels' tests on the instruction sets below t
 		JAXOPS_MAX_ISA=avx2 $(PYTEST) $(KERNEL_TESTS); fi
 	JAXOPS_MAX_ISA=baseline $(PYTEST) $(KERNEL_TESTS)
 
+# Optimising would triple the time to compile, which is most of the time that this takes.
 test-sanitizers: .venv/with-test ## the kernels under AddressSanitizer and UBSan, on 1 to 64 threads
 	cmake -B build/sanitized -DJAXOPS_RUNNER=ON \
-		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+		-DCMAKE_CXX_FLAGS="-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	cmake --build build/sanitized --parallel
 	JAXOPS_TEST_RUNNERS="$(SANITIZED) 2 64,$(SANITIZED) 1 3,$(SANITIZED) 0 1" \
 		$(PYTEST) $(RUNNER_TESTS)
@@ -53,10 +57,11 @@ test-accelerators-newest: .venv-accelerators-newest/ready ## the same on the new
 	$(MAKE) --no-print-directory $(IN_PLACE) PYTHON=.venv-accelerators-newest/bin/python
 	tests/accelerators/run.sh .venv-accelerators-newest/bin/python -q $(ARGS)
 
-test-slow: .venv/with-test ## long fuzzing, and more than 2^31 logits; needs 20 GiB of memory
+test-slow: .venv/with-test ## more random cases, long fuzzing, over 2^31 logits; needs 20 GiB of memory
+	JAXOPS_TEST_EXAMPLES=20 $(PYTEST) -m "hypothesis and not slow"
 	$(BIN)/python -m pytest -q -m slow
 
-test-notebooks: .venv/with-examples .venv/with-notebooks .venv/with-torch ## execute the notebooks
+test-notebooks: .venv/with-examples .venv/with-notebooks ## execute the notebooks
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute \
 		--output-dir build/notebooks notebooks/*.ipynb
 
@@ -65,7 +70,7 @@ test-installs: wheel ## install from that wheel and from source, on the oldest a
 
 wheel: build/packaging/ready ## the sdist and a manylinux wheel in build/dist, checked for an index
 	rm -rf build/dist build/plain
-	build/packaging/bin/python -m build --outdir build/plain . > build/wheel.log
+	build/packaging/bin/python -m build --sdist --wheel --outdir build/plain . > build/wheel.log
 	PATH="$(CURDIR)/build/packaging/bin:$$PATH" auditwheel repair -w build/dist build/plain/*.whl
 	cp build/plain/*.tar.gz build/dist
 	build/packaging/bin/twine check --strict build/dist/*
@@ -78,7 +83,7 @@ lint: .venv/with-lint ## ruff on all code, mypy on the source
 docs: .venv/with-docs ## the manual, the API reference and the notebooks, as a site in build/docs
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
 
-notebooks: .venv/with-examples .venv/with-notebooks .venv/with-torch ## open them in JupyterLab
+notebooks: .venv/with-examples .venv/with-notebooks ## open them in JupyterLab
 	$(BIN)/pip install -q jupyterlab
 	$(BIN)/jupyter lab notebooks
 
@@ -98,8 +103,9 @@ gpu: ## tests and benchmark on a GPU, with the JAX and PyTorch that are already 
 # The library for a checkout that is not installed. It is there to launch the CUDA kernels, so it
 # needs only a compiler, and has the CPU kernels for the baseline instruction set alone.
 $(IN_PLACE): $(CPP)
-	$(CXX) -std=c++17 -O2 -shared -fPIC -fvisibility=hidden -ffp-contract=fast -DJAXOPS_ISA=baseline \
-		-I jaxops/_src/cpu -isystem "$$($(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')" \
+	$(CXX) -std=c++17 -O2 $(CXXFLAGS) -shared -fPIC -fvisibility=hidden -ffp-contract=fast \
+		-DJAXOPS_ISA=baseline -I jaxops/_src/cpu \
+		-isystem "$$($(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')" \
 		$(filter %.cc,$(filter-out jaxops/_src/cuda/emulator/%,$^)) -pthread -ldl -o $@.part
 	mv $@.part $@
 
@@ -120,15 +126,19 @@ build/packaging/ready:
 	$(BIN)/pip install -q -r $@.txt
 	touch $@
 
-.venv-accelerators/ready: tests/accelerators/requirements.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -r $< "jax[tpu]==$(OLDEST_JAX)" jax-cuda12-plugin==$(OLDEST_JAX)
+# Where libtpu cannot be installed, the tests compile for the H100 alone, and say so.
+.venv-accelerators/ready: tests/accelerators/requirements.txt | build/packaging/ready
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(UV_INSTALL) --python $(@D) -r $< jax==$(OLDEST_JAX) jax-cuda12-plugin==$(OLDEST_JAX)
+	-$(UV_INSTALL) --python $(@D) "jax[tpu]==$(OLDEST_JAX)"
 	touch $@
 
 # The plugin can lag behind jax, so it is the plugin that sets the version.
-.venv-accelerators-newest/ready: tests/accelerators/requirements.txt
-	"$$(tests/python.sh 3.12)" -m venv $(@D)
-	$(@D)/bin/pip install -q --upgrade jax-cuda12-plugin
-	$(@D)/bin/pip install -q -r $< \
-		"jax[tpu]==$$($(@D)/bin/pip show jax-cuda12-plugin | sed -n 's/^Version: //p')"
+.venv-accelerators-newest/ready: VERSION = $$($(@D)/bin/python -c \
+	'from importlib.metadata import version; print(version("jax-cuda12-plugin"))')
+.venv-accelerators-newest/ready: tests/accelerators/requirements.txt | build/packaging/ready
+	"$$(tests/python.sh 3.12)" -m venv --without-pip $(@D)
+	$(UV_INSTALL) --python $(@D) --upgrade jax-cuda12-plugin
+	$(UV_INSTALL) --python $(@D) -r $< "jax==$(VERSION)"
+	-$(UV_INSTALL) --python $(@D) "jax[tpu]==$(VERSION)"
 	touch $@

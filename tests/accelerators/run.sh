@@ -16,6 +16,10 @@ status=0
 echo "== H100"
 JAX_PLATFORMS=cpu JAXOPS_TEST_CHIP=h100 "$python" "$@" || status=$?
 
+if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("libtpu"))'; then
+    echo "== TPU: SKIPPED, because libtpu is not installed"
+    exit $status
+fi
 # libtpu may ask a cloud metadata server about its host, so it gets a process with no network.
 if ! unshare -n true 2>/dev/null; then
     echo "== TPU: SKIPPED, because 'unshare -n' is refused here (it needs Linux and root)"
