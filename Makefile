@@ -10,12 +10,15 @@ IN_PLACE := jaxops/_src/libjaxops_cpu.so
 OLDEST_JAX := 0.10.2
 CPP := CMakeLists.txt $(shell find jaxops/_src -name '*.cc' -o -path '*/cpu/*.h')
 # The value tests of the three families, on the C++ kernels.
-KERNEL_TESTS := -m "native and not slow" tests/conv tests/losses tests/rnn
+KERNEL_TESTS := -m "native and not slow" tests/conv tests/losses tests/rnn \
+	tests/native/test_conv_kernels.py
 RUNNER_TESTS := -m "native and not slow" -k "not one_trip" \
-	tests/conv/test_values.py tests/losses/test_softmax.py tests/rnn/test_values.py
+	tests/conv/test_values.py tests/conv/test_layouts.py tests/native/test_conv_kernels.py \
+	tests/losses/test_softmax.py tests/losses/test_ctc.py tests/rnn/test_values.py
 
 .PHONY: help demo test test-isas test-sanitizers test-aarch64 test-accelerators test-slow \
-	test-accelerators-newest wheel test-notebooks test-installs lint docs notebooks benchmark gpu torch
+	test-accelerators-newest wheel test-notebooks test-installs lint docs plots notebooks benchmark \
+	gpu torch
 .PRECIOUS: .venv/with-%
 
 help:
@@ -82,6 +85,10 @@ lint: .venv/with-lint ## ruff on all code, mypy on the source
 
 docs: .venv/with-docs ## the manual, the API reference and the notebooks, as a site in build/docs
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
+
+plots: .venv/with-docs ## draw docs/plots from the benchmark's saved results
+	for results in benchmarks/results/*.json; do \
+		$(BIN)/python -m benchmarks.plots $$results docs/plots || exit; done
 
 notebooks: .venv/with-examples .venv/with-notebooks ## open them in JupyterLab
 	$(BIN)/pip install -q jupyterlab
