@@ -50,19 +50,17 @@ def main() -> None:
     if not chosen or options.rounds < 1:
         parser.error("nothing to time: --shapes matches no name, or --rounds is below 1")
 
-    machine, ceilings, rows = _machine(), timing.ceilings(), []
+    results = Results(machine=_machine(), ceilings=timing.ceilings(), rows=[])
     only = options.only and {"jaxops", *options.only}
     for index, (family, name, shape) in enumerate(chosen):
         print(f"[{index + 1}/{len(chosen)}] {family}: {name}", file=sys.stderr, flush=True)
         for job in shape.jobs():
             row = {"family": family, "shape": name, "mode": job.mode, "rivals": job.rivals}
             row |= {"flops": job.flops, "bytes": job.bytes_moved}
-            rows.append(row | {"contenders": timing.measure(job, options.rounds, only)})
-
-    results = Results(machine=machine, ceilings=ceilings, rows=rows)
+            results["rows"].append(row | {"contenders": timing.measure(job, options.rounds, only)})
+        if options.json:  # After every shape, so that a run which is cut short keeps its figures.
+            options.json.write_text(json.dumps(results, indent=1))
     print(report.tables(results))
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
 
 
 def _machine() -> str:
