@@ -58,13 +58,9 @@ class _Divergence:
         log_s, log_t = self._log_probabilities(part, found)
         s_ratio, t_ratio = self._log_ratios(log_s, log_t)
         if self.beta > 0:
-            found = found._replace(
-                from_student=found.from_student + (jnp.exp(log_s) * s_ratio).sum(-1)
-            )
+            found = found._replace(from_student=found.from_student + _expected(log_s, s_ratio))
         if self.beta < 1:
-            found = found._replace(
-                from_teacher=found.from_teacher + (jnp.exp(log_t) * t_ratio).sum(-1)
-            )
+            found = found._replace(from_teacher=found.from_teacher + _expected(log_t, t_ratio))
         return found
 
     def loss(self, found: _Found) -> jax.Array:
@@ -104,6 +100,16 @@ class _Divergence:
         share = jnp.where(lead < 0, self.beta, jnp.full_like(lead, 1 - self.beta))
         drop = jnp.log1p(share * jnp.expm1(-abs(lead)))  # log(m / max(s, t))
         return -jnp.maximum(lead, 0) - drop, jnp.minimum(lead, 0) - drop
+
+
+def _expected(log_p: jax.Array, values: jax.Array) -> jax.Array:
+    """`sum(p * values)` over the classes.
+
+    The `where` keeps XLA's CPU back end from fusing the product into the sum. That fusion allocates
+    fresh memory for every tile, and takes longer than all the matrix products.
+    """
+    p = jnp.exp(log_p)
+    return jnp.where(p == 0, 0, p * values).sum(-1)
 
 
 def residuals(
