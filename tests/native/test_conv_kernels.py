@@ -19,7 +19,10 @@ from tests.support import assert_close, native_marks, normal
 pytestmark = native_marks()
 EXAMPLES = 2 * int(os.environ.get("JAXOPS_TEST_EXAMPLES", "20"))
 FIELDS = ("size", "out", "window", "stride", "dilation", "low")
-KINDS = ("planes", "flat planes", "depthwise", "groups", "dense", "winograd", "few pixels")
+KINDS = (
+    *("planes", "flat planes", "strided planes", "depthwise", "sliding"),
+    *("groups", "dense", "winograd", "few pixels"),
+)
 
 
 @dataclasses.dataclass
@@ -58,8 +61,14 @@ def draw_shape(rng, kind):
     elif kind == "flat planes":
         rank, groups, first = 2, rng.integers(1, 12), True
         window[:], stride[:], dilation[:] = rng.choice([3, 5, 7]), 1, 1
+    elif kind == "strided planes":
+        rank, groups, first = 2, rng.integers(1, 12), True
+        window[:], stride[2], dilation[:] = rng.integers(1, 9, 3), 2, 1
     elif kind == "depthwise":
         groups = rng.integers(5, 100)
+    elif kind == "sliding":
+        groups, first = rng.integers(5, 100), False
+        window[2], stride[:], dilation[:] = rng.integers(2, 8), 1, 1
     elif kind == "groups":
         groups, inputs, first = rng.integers(2, 9), rng.choice([1, 2, 3, 4, 8]), False
         outputs = rng.choice([inputs, 5])
@@ -73,6 +82,10 @@ def draw_shape(rng, kind):
     pixels = max(values / (batch * groups * max(inputs, outputs)), 3)
     out = np.ones(3, int)
     out[-rank:] = np.ceil(pixels ** rng.dirichlet(np.ones(rank)) * rng.uniform(0.5, 1, rank))
+    if kind == "strided planes":
+        out[1:] = rng.integers(4, 70), rng.integers(12, 70)
+    if kind == "sliding":
+        out[2] = max(out[2], rng.integers(7, 20))
     window = np.minimum(window, 3) if rank == 3 else window
     span = (window - 1) * dilation
     low, high = rng.integers(-2, span + 4, (2, 3))

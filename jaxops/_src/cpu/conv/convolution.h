@@ -87,7 +87,7 @@ struct Convolution {
 // The arrays of the convolution, or of its transpose, which reads features and writes an image.
 struct Operands {
   bool transposed;
-  const float* source;
+  Reals source;  // float32, unless `reads_half` in methods.h holds
   Reals kernel;
   Epilogue epilogue;
 };

@@ -29,7 +29,8 @@ class Runs {
   int64_t rows() const { return rows_.taps(); }
 
   // Sets pointers[row * kStride + i] to the pixels under a run's windows, and returns its length.
-  int64_t locate(const float* source, int64_t run, const float** pointers, int64_t* offsets) const {
+  template <class T>
+  int64_t locate(const T* source, int64_t run, const T** pointers, int64_t* offsets) const {
     const Range part = Range::part(line_, per_line_, run % per_line_);
     const int64_t start = run / per_line_ * rows_.line();
     const Range pixels{start + part.begin, start + part.end + rows_.line() - line_};
@@ -42,24 +43,25 @@ class Runs {
   int64_t line_, per_line_;
 };
 
-template <int Width>
+// `source` is that of the operands, with its real type.
+template <int Width, class T>
 void depthwise_conv(const Pool& pool, const Convolution& conv, const Operands& operands,
-                    const Sweep& sweep) {
+                    const Sweep& sweep, const T* source) {
   constexpr int kTile = Runs::kTile;
   const Runs runs(sweep);
   const int64_t C = conv.outputs, taps = sweep.taps(), rows = runs.rows();
   const Scratch<> weights = pack_narrow<1>(conv, operands, sweep);
   const int workers = pool.workers_for(1.0 * sweep.pixels() * round_up(C, kLanes) * (taps + 16));
-  const Scratch<const float*> all_pointers(rows * Runs::kStride, workers);
+  const Scratch<const T*> all_pointers(rows * Runs::kStride, workers);
   parallel_for(pool, workers, runs.count(), [&](int64_t run, int worker) __attribute__((flatten)) {
     int64_t offsets[Runs::kStride];
-    const int64_t length = runs.locate(operands.source, run, all_pointers[worker], offsets);
+    const int64_t length = runs.locate(source, run, all_pointers[worker], offsets);
     for (int64_t next = 0; next < length; next += kTile) {
       // The last tile overlaps the one before it, so that every tile is whole.
       const int64_t first = std::min(next, length - kTile);
       for_channel_tiles<1>(C, [&](auto, int64_t c, int64_t lanes) {
         Vec sums[kTile][1] = {};
-        const float* const* pixels = all_pointers[worker] + first;
+        const T* const* pixels = all_pointers[worker] + first;
         for (int64_t row = 0; row < rows; ++row, pixels += Runs::kStride) {
           Vec w[Width];
           JAXOPS_UNROLL for (int t = 0; t < Width; ++t) w[t] =

@@ -41,7 +41,7 @@ inline void direct_conv(const Pool& pool, const Convolution& conv, const Operand
     const int64_t first = task % blocks * block, slice = task / blocks;
     const Range pixels{first, std::min(first + block, sweep.pixels())};
     int64_t offsets[kBlock];
-    sweep.locate(operands.source, pixels, {0, taps}, pointers[worker], kBlock, offsets);
+    sweep.locate(operands.source.floats(), pixels, {0, taps}, pointers[worker], kBlock, offsets);
     const Range groups = conv.groups > 1 ? Range::part(conv.groups, slices, slice) : Range{0, 1};
     for (int64_t g = groups.begin; g < groups.end; ++g) {
       multiply({pointers[worker], pixels.size(), depth, taps, kBlock, g * depth}, kernels[g],

@@ -6,6 +6,7 @@
 #include "conv/methods.h"
 #include "conv/planes.h"
 #include "conv/slabs.h"
+#include "conv/strided_planes.h"
 
 namespace jaxops::JAXOPS_ISA {
 
@@ -33,11 +34,13 @@ inline void conv(Call& call) {
     flat_planes_conv<side>(call.pool, conv, source, kernel, epilogue, transposed);
   };
   if (with_flat_planes(conv, flat)) return;
-  if (Planes::suits(conv, transposed))
+  if (StridedPlanes::suits(conv, transposed))
+    StridedPlanes(call.pool, conv).convolve(source, kernel, epilogue);
+  else if (Planes::suits(conv, transposed))
     planes_conv(call.pool, conv, source, kernel, epilogue, transposed);
-  else if (conv.channels_first || source.is_half())
+  else if (conv.channels_first || (source.is_half() && !reads_half(conv, transposed)))
     convolve_by_slabs(call.pool, conv, source, kernel, epilogue, transposed, convolve);
-  else convolve(call.pool, conv, {transposed, source.floats(), kernel, epilogue});
+  else convolve(call.pool, conv, {transposed, source, kernel, epilogue});
 
   // The methods compute every step, so those past each row's length are set to zero here.
   const int64_t steps = transposed ? conv.dims[2].size : conv.dims[2].out;

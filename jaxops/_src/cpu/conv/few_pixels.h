@@ -33,7 +33,7 @@ class FewPixels {
 
   void convolve(const Operands& operands) const {
     const int64_t columns = conv_.outputs, line = round_up(columns, 16);
-    gather(operands.source);
+    gather(operands.source.floats());
     const Scratch<> sums(pixels_ * line);
     multiply(rows_of(patches_[0], round_up(depth_, 16)), depth_, operands.kernel, columns,
              conv_.kernel_first, sums[0]);
@@ -42,8 +42,8 @@ class FewPixels {
 
   void convolve_transposed(const Operands& operands) const {
     const int64_t C = conv_.inputs, size = conv_.image_pixels() * C;
-    multiply(rows_of(operands.source, conv_.outputs), conv_.outputs, operands.kernel, depth_,
-             !conv_.kernel_first, patches_[0]);
+    multiply(rows_of(operands.source.floats(), conv_.outputs), conv_.outputs, operands.kernel,
+             depth_, !conv_.kernel_first, patches_[0]);
     const Scratch<> sums(size);
     clear(sums[0], size);
     for_each_tap(sums[0], [&](const float* pixel, const float* patch, int64_t step) {

@@ -1,4 +1,4 @@
-// Chooses the method for each shape. All of these read float32 with the channels last.
+// Chooses the method for each shape. All of these read arrays with the channels last.
 #pragma once
 
 #include "conv/depthwise.h"
@@ -9,6 +9,19 @@
 
 namespace jaxops::JAXOPS_ISA {
 
+// Whether `convolve` can read a source in half precision as it lies. A small depthwise window does
+// too little with each pixel to pay for the float32 copy that the other methods need.
+constexpr int kWidestInHalf = 4;
+inline bool reads_half(const Convolution& conv, bool transposed) {
+  if (!conv.is_depthwise() || conv.groups == 1) return false;
+  bool all = true;
+  Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
+    all =
+        all && Runs::with_width(conv, sweep, [](auto) {}) && sweep.sliding_taps() <= kWidestInHalf;
+  });
+  return all;
+}
+
 inline void convolve(const Pool& pool, const Convolution& conv, const Operands& operands) {
   const bool transposed = operands.transposed;
   if (FewPixels::suits(conv)) {
@@ -17,13 +30,19 @@ inline void convolve(const Pool& pool, const Convolution& conv, const Operands& 
   }
   if (winograd::suits(conv) && winograd::convolve(pool, conv, operands)) return;
   if (!transposed && MergedTaps::suits(conv)) {
-    const MergedTaps merged(pool, conv, operands.source);
+    const MergedTaps merged(pool, conv, operands.source.floats());
     return direct_conv(pool, merged.conv,
                        {false, merged.image(), operands.kernel, operands.epilogue},
                        Sweep::forward(merged.conv));
   }
   Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
-    const auto sliding = [&](auto width) { depthwise_conv<width>(pool, conv, operands, sweep); };
+    const auto sliding = [&](auto width) {
+      const auto run = [&](auto* source) {
+        depthwise_conv<decltype(width)::value>(pool, conv, operands, sweep, source);
+      };
+      if constexpr (width <= kWidestInHalf) operands.source.visit(run);
+      else run(operands.source.floats());
+    };
     const auto narrow = [&](auto width) { narrow_conv<width>(pool, conv, operands, sweep); };
     if (Runs::with_width(conv, sweep, sliding) || with_narrow_groups<kNarrow>(conv, narrow)) return;
     direct_conv(pool, conv, operands, sweep);

@@ -79,7 +79,7 @@ void narrow_conv(const Pool& pool, const Convolution& conv, const Operands& oper
         const Range pixels{block * kBlock, std::min((block + 1) * kBlock, sweep.pixels())};
         const float** pointers = all_pointers[worker];
         int64_t offsets[kBlock];
-        sweep.locate(operands.source, pixels, {0, taps}, pointers, kBlock, offsets);
+        sweep.locate(operands.source.floats(), pixels, {0, taps}, pointers, kBlock, offsets);
         for (int64_t i = pixels.size(); i % kRows; ++i) {  // the last tile repeats its last pixel
           offsets[i] = offsets[i - 1];
           for (int64_t tap = 0; tap < taps; ++tap)

@@ -1,6 +1,6 @@
 // Cutting a convolution into slabs, each of which is a small convolution of its own.
 //
-// The methods read float32 with the channels last. For arrays in half precision, or with the
+// Most methods read float32 with the channels last. For arrays in half precision, or with the
 // channels first, a worker copies one slab's source into that form, in scratch that stays in its
 // cache, and runs the usual method on it alone. Workers share nothing, and never wait.
 #pragma once

@@ -83,8 +83,10 @@ class Sweep {
   // For these pixels and taps, sets pointers[(tap - taps.begin) * stride + i] to the source pixel,
   // or to zeros in the padding and in another sequence. If given, offsets[i] is set to where the
   // result goes.
-  void locate(const float* source, Range pixels, Range taps, const float** pointers, int64_t stride,
+  template <class T>
+  void locate(const T* source, Range pixels, Range taps, const T** pointers, int64_t stride,
               int64_t* offsets) const {
+    const T* zeros = reinterpret_cast<const T*>(zeros_.data());
     const Axis &d = axes_[0], &h = axes_[1], &w = axes_[2];
     for (int64_t i = 0; i < pixels.size();) {  // a run along the last axis at a time
       const int64_t line = (pixels.begin + i) / w.count, x = (pixels.begin + i) % w.count;
@@ -95,16 +97,16 @@ class Sweep {
         const int64_t* reach = taps_[tap].reach;
         const int64_t sz = z * d.stride + reach[0], sy = y * h.stride + reach[1],
                       sx = x * w.stride + reach[2];
-        const float** to = pointers + (tap - taps.begin) * stride + i;
+        const T** to = pointers + (tap - taps.begin) * stride + i;
         int64_t begin = 0, end = sz >= 0 && sz < d.source && sy >= 0 && sy < h.source ? run : 0;
-        while (begin < end && sx + begin * w.stride < 0) to[begin++] = zeros_.data();
+        while (begin < end && sx + begin * w.stride < 0) to[begin++] = zeros;
         while (end > begin && sx + (end - 1) * w.stride >= length) --end;
         const int64_t first = (((n * d.source + sz) * h.source + sy) * w.source + sx) * pitch_;
         for (int64_t j = begin; j < end; ++j) to[j] = source + (first + j * step);
-        for (int64_t j = end; j < run; ++j) to[j] = zeros_.data();
+        for (int64_t j = end; j < run; ++j) to[j] = zeros;
         for (int64_t j = begin; source_.segments && j < end; ++j) {
           const int32_t own = result_.segments[n * w.result + w.first + (x + j) * w.step];
-          if (source_.segments[n * w.source + sx + j * w.stride] != own) to[j] = zeros_.data();
+          if (source_.segments[n * w.source + sx + j * w.stride] != own) to[j] = zeros;
         }
       }
       const int64_t first =

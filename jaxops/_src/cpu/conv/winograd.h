@@ -128,8 +128,9 @@ inline bool convolve(const Pool& pool, const Convolution& conv, const Operands& 
   constexpr int64_t kBlock = 4 * kTileRows;
   const Dim &h = conv.dims[1], &w = conv.dims[2];
   const Plane source =
-      operands.transposed ? Plane{operands.source, h.out, w.out, conv.outputs, 2 - h.low, 2 - w.low}
-                          : Plane{operands.source, h.size, w.size, conv.inputs, h.low, w.low};
+      operands.transposed
+          ? Plane{operands.source.floats(), h.out, w.out, conv.outputs, 2 - h.low, 2 - w.low}
+          : Plane{operands.source.floats(), h.size, w.size, conv.inputs, h.low, w.low};
   const Plane result = operands.transposed ? Plane{nullptr, h.size, w.size, conv.inputs, 0, 0}
                                            : Plane{nullptr, h.out, w.out, conv.outputs, 0, 0};
   const Tiles tiles(conv, result.height, result.width);
