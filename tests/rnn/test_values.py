@@ -119,6 +119,7 @@ def test_rare_options_in_float64(config, implementation):
         ("lstm", 3, 53, 70),
         ("lstm", 17, 1, 300),
         ("gru", 13, 2, 333),
+        ("lstm", 1, 7, 77),  # unpacked weights, in tiles of four rows, of two and of one
     ],
 )
 def test_shapes_that_split_the_work_differently(cell, steps, rows, hidden, implementation):

@@ -50,11 +50,44 @@ JAXOPS_INLINE void add_thin_tile(const ThinRows& rows, int64_t k, const T* right
   }
 }
 
+// The tiles for a CPU with too few registers to hold the right side: these hold the sums of `Rows`
+// rows instead. They go along a run of `width` columns, from row `first` of the left side.
+template <int Depth, int Rows, class T>
+JAXOPS_INLINE void add_thin_run(const ThinRows& rows, int64_t first, int64_t k, const T* right,
+                                int64_t stride, int64_t width, int64_t column, int64_t step) {
+  float factors[Rows][Depth];
+  float* out[Rows];
+  for (int i = 0; i < Rows; ++i) {
+    std::copy_n(rows.left[first + i] + k, Depth, factors[i]);
+    out[i] = rows.out + rows.offsets[first + i];
+  }
+  int64_t n = 0;
+  const auto add_tile = [&](auto vectors, int64_t lanes) JAXOPS_LAMBDA {
+    constexpr int kCount = vectors;
+    Vec sums[Rows][kCount] = {};
+    JAXOPS_UNROLL for (int d = 0; d < Depth; ++d) {
+      add_outer_product(
+          sums, [&](int i) { return splat(factors[i][d]); },
+          [&](int v) { return load(right + d * stride + n + v * kLanes, lanes); });
+    }
+    JAXOPS_UNROLL for (int i = 0; i < Rows; ++i) {
+      JAXOPS_UNROLL for (int v = 0; v < kCount; ++v) {
+        float* to = out[i] + column + v * step;
+        store(to, load(to) + sums[i][v]);
+      }
+    }
+    n += kCount * kLanes, column += kCount * step;
+  };
+  constexpr int kVectors = Rows > 2 ? 2 : 4;
+  while (n + kVectors * kLanes <= width) add_tile(std::integral_constant<int, kVectors>{}, kLanes);
+  while (n < width) add_tile(std::integral_constant<int, 1>{}, width - n);
+}
+
 // out[i][n] += the sum over k in `depth` of left[i][k] * right[k * stride + n]. It writes whole
 // vectors, so the rows of `out` must be padded.
 inline void add_thin_product(ThinRows rows, Range depth, Reals right, int64_t stride,
                              ThinColumns columns) {
-  constexpr int kVectors = 2, kDepth = kRegisters / 4;
+  constexpr int kVectors = 2, kDepth = 8;
   const int64_t step = columns.runs * kLanes;
   // A matrix this wide is unlikely to be in L2, so its next rows are prefetched.
   const bool far = stride >= 2048;
@@ -63,6 +96,16 @@ inline void add_thin_product(ThinRows rows, Range depth, Reals right, int64_t st
       for (int64_t run = 0; run < columns.runs; ++run) {
         const auto* line = matrix + k * stride + run * columns.run_stride;
         int64_t n = 0, at = run * kLanes;
+        if constexpr (kRegisters < 32) {
+          const int64_t width = columns.width;
+          int64_t i = 0;
+          for (; i + 4 <= rows.count; i += 4)
+            add_thin_run<height, 4>(rows, i, k, line, stride, width, at, step);
+          for (; i + 2 <= rows.count; i += 2)
+            add_thin_run<height, 2>(rows, i, k, line, stride, width, at, step);
+          if (i < rows.count) add_thin_run<height, 1>(rows, i, k, line, stride, width, at, step);
+          continue;
+        }
         for (; n + kVectors * kLanes <= columns.width;
              n += kVectors * kLanes, at += kVectors * step) {
           for (int d = 0; far && d < height; ++d) {
