@@ -79,6 +79,10 @@ struct Convolution {
   int64_t feature_pixels() const { return product({batch, dims[0].out, dims[1].out, dims[2].out}); }
   int64_t weights() const { return product({taps(), group_inputs(), outputs}); }
   bool is_depthwise() const { return groups == inputs && groups == outputs; }
+  // Whether the first of the three dimensions is unused, as in a 1-D or 2-D call.
+  bool is_planar() const {
+    return dims[0].size == 1 && dims[0].out == 1 && dims[0].window == 1 && dims[0].low == 0;
+  }
   bool has_sequences() const { return source.lengths || source.segments || result.lengths; }
   int64_t group_inputs() const { return inputs / groups; }
   int64_t group_outputs() const { return outputs / groups; }

@@ -12,14 +12,20 @@ class Runs {
   static constexpr int kTile = 7, kWidest = 7;  // the sums and the weights fit 16 registers
   static constexpr int64_t kLongest = 16 * kTile, kStride = kLongest + kWidest;
 
+  // The window's width, if the sweep is of this kind. Otherwise 0.
+  static int64_t width_of(const Convolution& conv, const Sweep& sweep) {
+    const int64_t width = conv.is_depthwise() && sweep.line() >= kTile ? sweep.sliding_taps() : 0;
+    return width >= 2 && width <= kWidest ? width : 0;
+  }
+
   // Calls body(the window's width as a constant) and returns true, if the sweep is of this kind.
   template <class Body>
   static bool with_width(const Convolution& conv, const Sweep& sweep, const Body& body) {
-    const int64_t width = conv.is_depthwise() && sweep.line() >= kTile ? sweep.sliding_taps() : 0;
+    const int64_t width = width_of(conv, sweep);
     for_each_constant<kWidest - 1>([&](auto i) {
       if (width == i + 2) body(std::integral_constant<int, i + 2>{});
     });
-    return width >= 2 && width <= kWidest;
+    return width != 0;
   }
 
   explicit Runs(const Sweep& sweep)

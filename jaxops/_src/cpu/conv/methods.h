@@ -16,8 +16,8 @@ inline bool reads_half(const Convolution& conv, bool transposed) {
   if (!conv.is_depthwise() || conv.groups == 1) return false;
   bool all = true;
   Sweep::for_each(conv, transposed, [&](const Sweep& sweep) {
-    all =
-        all && Runs::with_width(conv, sweep, [](auto) {}) && sweep.sliding_taps() <= kWidestInHalf;
+    const int64_t width = Runs::width_of(conv, sweep);
+    if (width == 0 || width > kWidestInHalf) all = false;
   });
   return all;
 }

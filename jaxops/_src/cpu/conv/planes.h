@@ -20,15 +20,14 @@ struct Planes {
 
   static bool suits(const Convolution& conv, bool transposed) {
     constexpr int64_t kWidest = 256;  // A wider window would copy far more than its patch.
-    const Dim &d = conv.dims[0], &h = conv.dims[1], &w = conv.dims[2];
+    const Dim &h = conv.dims[1], &w = conv.dims[2];
     const int64_t C = Planes(conv).channels, row = (transposed ? w.size : w.out) * C;
-    const bool flat = d.size == 1 && d.out == 1 && d.window == 1 && d.low == 0;
     const bool near = h.window * h.dilation <= kWidest && w.window * w.dilation <= kWidest;
     // A transpose multiplies the zeros between its pixels, so it gains only with small strides.
     const bool close =
         std::max(h.stride, w.stride) <= 4 && (!transposed || h.stride * w.stride <= 4);
-    if (!conv.is_depthwise() || conv.kernel_first || conv.has_sequences() || !flat || !near ||
-        !close)
+    if (!conv.is_depthwise() || conv.kernel_first || conv.has_sequences() || !conv.is_planar() ||
+        !near || !close)
       return false;
     if (std::max<int64_t>(w.stride, 2) * C > kLanes || row <= kLanes) return false;
     // With many channels, short rows and strides cost more than the two transposes of slabs.h.

@@ -12,9 +12,8 @@ namespace jaxops::JAXOPS_ISA {
 class StridedPlanes {
  public:
   static bool suits(const Convolution& conv, bool transposed) {
-    const Dim &d = conv.dims[0], &h = conv.dims[1], &w = conv.dims[2];
-    const bool flat = d.size == 1 && d.out == 1 && d.window == 1 && d.low == 0;
-    if (transposed || !conv.channels_first || conv.kernel_first || !flat) return false;
+    const Dim &h = conv.dims[1], &w = conv.dims[2];
+    if (transposed || !conv.channels_first || conv.kernel_first || !conv.is_planar()) return false;
     const bool small = std::max({h.window, h.stride, w.window, std::abs(w.low)}) <= kWidest;
     // A short row pays only if it fills three quarters of its vectors.
     const bool filled = w.out > 2 * kLanes || 4 * w.out >= 3 * round_up(w.out, kLanes);

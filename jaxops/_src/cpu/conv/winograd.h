@@ -71,12 +71,11 @@ struct Tiles {
 
 // Whether the transforms, and those of the kernel, cost less than the multiplications saved.
 inline bool suits(const Convolution& conv) {
-  const Dim &d = conv.dims[0], &h = conv.dims[1], &w = conv.dims[2];
+  const Dim &h = conv.dims[1], &w = conv.dims[2];
   const auto plain = [](const Dim& dim) {
     return dim.window == 3 && dim.stride == 1 && dim.dilation == 1;
   };
-  if (conv.exact || conv.groups != 1 || !plain(h) || !plain(w)) return false;
-  if (d.size != 1 || d.out != 1 || d.window != 1 || d.low != 0) return false;
+  if (conv.exact || conv.groups != 1 || !plain(h) || !plain(w) || !conv.is_planar()) return false;
   if (std::min(conv.inputs, conv.outputs) < 16 || conv.inputs * conv.outputs > (1 << 19))
     return false;
   const double tiles = 1.0 * conv.batch * ceil_div(h.out, 4) * ceil_div(w.out, 4);

@@ -50,11 +50,32 @@ JAXOPS_INLINE void add_thin_tile(const ThinRows& rows, int64_t k, const T* right
   }
 }
 
-// The tiles for a CPU with too few registers to hold the right side: these hold the sums of `Rows`
-// rows instead. They go along a run of `width` columns, from row `first` of the left side.
+// Adds the product with a run of `width` columns, holding the right side in registers.
+template <int Depth, class T>
+JAXOPS_INLINE void add_run_holding_weights(const ThinRows& rows, int64_t k, const T* right,
+                                           int64_t stride, int64_t width, int64_t column,
+                                           int64_t step) {
+  constexpr int kVectors = 2;
+  // A matrix this wide is unlikely to be in L2, so its next rows are prefetched.
+  const bool far = stride >= 2048;
+  int64_t n = 0;
+  for (; n + kVectors * kLanes <= width; n += kVectors * kLanes, column += kVectors * step) {
+    for (int d = 0; far && d < Depth; ++d) {
+      for (size_t v = 0; v < kVectors * kLanes; v += 64 / sizeof *right)
+        prefetch(right + n, (Depth + d) * stride + v);
+    }
+    add_thin_tile<Depth, kVectors>(rows, k, right + n, stride, kLanes, column, step);
+  }
+  for (; n < width; n += kLanes, column += step)
+    add_thin_tile<Depth, 1>(rows, k, right + n, stride, width - n, column, step);
+}
+
+// The same for a CPU with too few registers for that. It holds the sums instead, for `Rows` rows of
+// the left side from `first` on.
 template <int Depth, int Rows, class T>
-JAXOPS_INLINE void add_thin_run(const ThinRows& rows, int64_t first, int64_t k, const T* right,
-                                int64_t stride, int64_t width, int64_t column, int64_t step) {
+JAXOPS_INLINE void add_run_holding_sums(const ThinRows& rows, int64_t first, int64_t k,
+                                        const T* right, int64_t stride, int64_t width,
+                                        int64_t column, int64_t step) {
   float factors[Rows][Depth];
   float* out[Rows];
   for (int i = 0; i < Rows; ++i) {
@@ -87,35 +108,24 @@ JAXOPS_INLINE void add_thin_run(const ThinRows& rows, int64_t first, int64_t k, 
 // vectors, so the rows of `out` must be padded.
 inline void add_thin_product(ThinRows rows, Range depth, Reals right, int64_t stride,
                              ThinColumns columns) {
-  constexpr int kVectors = 2, kDepth = 8;
-  const int64_t step = columns.runs * kLanes;
-  // A matrix this wide is unlikely to be in L2, so its next rows are prefetched.
-  const bool far = stride >= 2048;
+  constexpr int kDepth = 8;
+  const int64_t width = columns.width, step = columns.runs * kLanes;
   right.visit([&](const auto* matrix) {
     const auto sweep = [&](auto height, int64_t k) JAXOPS_LAMBDA {
       for (int64_t run = 0; run < columns.runs; ++run) {
         const auto* line = matrix + k * stride + run * columns.run_stride;
-        int64_t n = 0, at = run * kLanes;
-        if constexpr (kRegisters < 32) {
-          const int64_t width = columns.width;
+        const int64_t at = run * kLanes;
+        if constexpr (kRegisters >= 32) {
+          add_run_holding_weights<height>(rows, k, line, stride, width, at, step);
+        } else {
           int64_t i = 0;
           for (; i + 4 <= rows.count; i += 4)
-            add_thin_run<height, 4>(rows, i, k, line, stride, width, at, step);
+            add_run_holding_sums<height, 4>(rows, i, k, line, stride, width, at, step);
           for (; i + 2 <= rows.count; i += 2)
-            add_thin_run<height, 2>(rows, i, k, line, stride, width, at, step);
-          if (i < rows.count) add_thin_run<height, 1>(rows, i, k, line, stride, width, at, step);
-          continue;
+            add_run_holding_sums<height, 2>(rows, i, k, line, stride, width, at, step);
+          if (i < rows.count)
+            add_run_holding_sums<height, 1>(rows, i, k, line, stride, width, at, step);
         }
-        for (; n + kVectors * kLanes <= columns.width;
-             n += kVectors * kLanes, at += kVectors * step) {
-          for (int d = 0; far && d < height; ++d) {
-            for (size_t v = 0; v < kVectors * kLanes; v += 64 / sizeof *line)
-              prefetch(line + n, (height + d) * stride + v);
-          }
-          add_thin_tile<height, kVectors>(rows, k, line + n, stride, kLanes, at, step);
-        }
-        for (; n < columns.width; n += kLanes, at += step)
-          add_thin_tile<height, 1>(rows, k, line + n, stride, columns.width - n, at, step);
       }
     };
     int64_t k = depth.begin;
